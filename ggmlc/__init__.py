@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ggmlc.runtime.model import Model, load
     from ggmlc.runtime.verification import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Artifact", "GgmlcError", "Model", "compile", "export_ir", "inspect", "load", "verify"]
 
 _HOMES = {

@@ -54,7 +54,7 @@ def build(
         if note := plan.growth_note(source.file.size):
             progress.note(note)
         folder.mkdir()
-        save_tokenizer(source.vocabulary, folder)
+        save_tokenizer(source.vocabulary, folder, source.limits.context)
         _save_config(source, folder)
         trial = pool.submit(template_fault, folder) if try_template else None
         if options.weights == "int4":
@@ -95,7 +95,8 @@ def finish(
     in_place = output.resolve() == artifact.path.resolve()
     with staged(output, partial(require_own_artifact, force=force or in_place)) as folder:
         for name in manifest.files:
-            _link_or_copy(artifact.file(name), folder / name, link=in_place)
+            if artifact.file(name).is_file():  # the server's settings may have been deleted
+                _link_or_copy(artifact.file(name), folder / name, link=in_place)
         options = msgspec.structs.replace(
             _portable(manifest.options), **{name: getattr(options, name) for name in options.chosen()}
         )
@@ -141,6 +142,8 @@ def _requantized(source: SourceModel, options: Options) -> SourceModel:
 
 def _save_config(source: SourceModel, folder: Path) -> None:
     config = {
+        # Model Server knows a text generator by the ending of this name.
+        "architectures": [source.config.name.title().replace("-", "") + "ForCausalLM"],
         "model_type": source.config.name,
         "vocab_size": source.vocabulary.size,
         "hidden_size": source.config.width,

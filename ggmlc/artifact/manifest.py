@@ -15,6 +15,7 @@ from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.options import Options
 
 MANIFEST = "ggmlc.json"
+SERVER_GRAPH = "graph.pbtxt"  # the settings of OpenVINO Model Server, which are the user's to change
 FORMAT = 1
 MAX_MANIFEST_SIZE = 32 << 20
 
@@ -154,6 +155,11 @@ class Artifact:
     def size(self) -> int:
         return sum(checksum.size for checksum in self.manifest.files.values())
 
+    @property
+    def sealed_files(self) -> dict[str, Checksum]:
+        """Those that must stay as they were written."""
+        return {name: checksum for name, checksum in self.manifest.files.items() if name != SERVER_GRAPH}
+
     def file(self, name: str) -> Path:
         """The path of a file that the checksums cover."""
         if name not in self.manifest.files:
@@ -161,10 +167,10 @@ class Artifact:
         return self.path / name
 
     def require_intact(self) -> None:
-        for name in self.manifest.files:
+        for name in self.sealed_files:
             if not (self.path / name).is_file():
                 raise DamagedArtifactError(f"The artefact lacks {quoted(name)}.")
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for name, checksum in self.manifest.files.items():
+            for name, checksum in self.sealed_files.items():
                 if not checksum.matches(self.path / name, pool):
                     raise DamagedArtifactError(f"{quoted(name)} has changed since it was compiled.")

@@ -12,10 +12,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ggmlc.artifact.manifest import MANIFEST, Artifact
+from ggmlc.checksums import Checksum
 from ggmlc.errors import GgmlcError, quoted
 from ggmlc.units import byte_size
 
 _SUFFIX_DIGITS = 8
+_EDITABLE = (".json", ".jinja", ".pbtxt")  # a change in one of these is someone's work, not damage
 _SPARE_ROOM = 32 << 20  # for the tokenizer and the graph
 
 
@@ -77,20 +79,21 @@ def recover(path: Path) -> None:
 
 def require_own_artifact(folder: Path, force: bool) -> None:
     name, elsewhere = quoted(str(folder), 300), "Choose another --output."
+    move_out = "Move it out, or choose another --output."
     if folder.is_dir() and not any(folder.iterdir()):
         if folder == Path.cwd():
             raise GgmlcError("The current folder cannot be replaced.", "Name a folder inside it as --output.")
         return
     try:
-        own = {MANIFEST, *Artifact.open(folder).manifest.files}
+        files = Artifact.open(folder).manifest.files
     except GgmlcError:
         raise GgmlcError(f"{name} exists, and is no artefact that this ggmlc made.", elsewhere) from None
-    own |= {str(Path(file).parent) for file in own}
+    own = {MANIFEST, *files, *(str(Path(file).parent) for file in files)}
     if foreign := sorted({path.relative_to(folder).as_posix() for path in folder.rglob("*")} - own):
-        raise GgmlcError(
-            f"{name} holds {quoted(foreign[0])}, which ggmlc did not put there.",
-            "Move it out, or choose another --output.",
-        )
+        raise GgmlcError(f"{name} holds {quoted(foreign[0])}, which ggmlc did not put there.", move_out)
+    for file, checksum in files.items():
+        if file.endswith(_EDITABLE) and (folder / file).is_file() and Checksum.of_file(folder / file) != checksum:
+            raise GgmlcError(f"{name} holds {quoted(file)}, which has been edited.", move_out)
     if not force:
         raise GgmlcError(f"{name} exists already.", "Add --force to replace it, or choose another --output.")
 

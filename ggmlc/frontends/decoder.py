@@ -2,11 +2,14 @@
 
 import math
 
+import numpy as np
+
 from ggmlc.errors import UnsupportedModelError
 from ggmlc.frontends.attention import trace_attention
 from ggmlc.frontends.config import LayerConfig, read_config, require_keys_read, size
 from ggmlc.frontends.delta_net import trace_delta_net
 from ggmlc.frontends.feed_forward import trace_feed_forward
+from ggmlc.frontends.metadata import Metadata
 from ggmlc.frontends.model_file import ModelFile
 from ggmlc.frontends.projections import Adapter, Projection, scaled
 from ggmlc.frontends.tensors import Tensors
@@ -14,6 +17,9 @@ from ggmlc.frontends.tracer import Tracer
 from ggmlc.ir import ops
 from ggmlc.ir.graph import LOGITS, Graph
 from ggmlc.ir.node import Op
+from ggmlc.weights.views import Dense
+
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
 def trace(file: ModelFile, context: int | None = None, lora: ModelFile | None = None) -> Graph:
@@ -30,10 +36,7 @@ def trace(file: ModelFile, context: int | None = None, lora: ModelFile | None = 
     for layer in config.layers:
         x = _layer(tracer, layer, x, layer_embeddings)
         layers.append(x)
-    x = tracer.norm("output_norm", x, x_scale=config.architecture.stream_scale)
-    logits = scaled(_output(tracer, vocabulary, adapter)(x), config.scales.logits)
-    if cap := config.scales.logit_cap:
-        logits = scaled(ops.Tanh(scaled(logits, 1 / cap)), cap)
+    logits = _without_suppressed(file.metadata, _logits(tracer, _output(tracer, vocabulary, adapter), x))
 
     skipped = tuple(f"blk.{index}." for index in config.skipped_layers)
     tensors.skip(name for name in file.tensors if name.startswith(skipped))
@@ -96,3 +99,26 @@ def _output(tracer: Tracer, vocabulary: int, adapter: Adapter | None) -> Project
     table = tracer.tensors.matrix("token_embd.weight", vocabulary, tracer.config.width)
     bias = tracer.tensors.constant("output.bias", vocabulary).weight if "output.bias" in tracer.tensors else None
     return Projection(table, bias=bias)
+
+
+def _logits(tracer: Tracer, output: Projection, x: Op) -> Op:
+    """Runtimes skip the logits of a prompt only if nothing follows the product but a bias, or a cap in this form."""
+    scales = tracer.config.scales
+    early = 1.0 if output.bias else scales.logits
+    normed = tracer.norm("output_norm", x, x_scale=tracer.architecture.stream_scale, scale=early)
+    logits = scaled(output(normed), scales.logits / early)
+    if cap := scales.logit_cap:
+        return scaled(ops.Tanh(ops.Divide(logits, ops.Scalar(cap))), cap)
+    return logits
+
+
+def _without_suppressed(metadata: Metadata, logits: Op) -> Op:
+    """llama.cpp bans these tokens as it samples. GenAI and Model Server cannot, so the graph does."""
+    if _SUPPRESSED not in metadata:
+        return logits
+    if (ids := metadata.array(_SUPPRESSED)).dtype.kind not in "iu":
+        raise metadata.invalid(_SUPPRESSED, "a list of token ids")
+    if not (banned := np.isin(np.arange(logits.width), ids)).any():
+        return logits
+    bias = Dense("suppressed", 1, logits.width, lambda start, stop: banned[None] * np.float32(ops.MASKED))
+    return ops.Add(logits, ops.Constant(bias, (logits.width,)))

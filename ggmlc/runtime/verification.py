@@ -25,6 +25,10 @@ _TOKENS, _LOSSY_TOKENS, _EMULATED_TOKENS = 48, 192, 12
 # The KL divergence that a lossy artefact may add. Small models come nearest: SmolLM2-135M adds 0.003 and 0.09.
 _LOSSY_TOLERANCES = {"exact": 0.05, "int8": 0.05, "int4": 0.5}
 _ERROR_GAIN = 100  # a slight loss, such as rounding to float16, explains only its relative error times this, squared
+_PROMPTS = 12
+_SPREADS = 4
+
+Verdict = Literal["match", "lossy", "mismatch", "intact"]  # intact: the source was not at hand
 
 
 class Comparison(Struct):
@@ -38,7 +42,7 @@ class Comparison(Struct):
 
 
 class Verification(Struct):
-    verdict: Literal["match", "lossy", "mismatch", "intact"]  # intact: the source was not at hand
+    verdict: Verdict
     files: int
     comparison: Comparison | None
     divergence: str | None  # where a mismatch begins
@@ -55,11 +59,11 @@ def verify(
 ) -> Verification:
     """A damaged file raises an error; logits that differ give the verdict `mismatch`."""
     artifact = open_intact(Path(path))
-    manifest, notes = artifact.manifest, list[str]()
+    manifest, checked, notes = artifact.manifest, len(artifact.sealed_files), list[str]()
     file = _find(artifact, manifest.source, source, "--source", notes)
     adapter = _find(artifact, manifest.lora, lora, "--lora", notes) if manifest.lora else None
     if file is None or (manifest.lora and adapter is None):
-        return Verification("intact", len(manifest.files), None, None, notes)
+        return Verification("intact", checked, None, None, notes)
     graph = trace(file, manifest.limits.context, adapter)
     if (graph.outputs[LOGITS].width, len(graph.layers)) != (manifest.model.vocabulary, manifest.model.layers):
         raise GgmlcError(f"{file.name} is another model.", f"Give {quoted(manifest.source.name)} as --source.")
@@ -68,6 +72,8 @@ def verify(
     wanted = _EMULATED_TOKENS if model.backend.slow else _TOKENS if manifest.weights.exact else _LOSSY_TOKENS
     tokens = model.tokenizer.encode(samples.VERIFICATION)[: min(wanted, manifest.limits.prompt)]
     steps = _steps(len(tokens), model.backend.slow)
+    prompts = [tokens[:length] for length in range(len(tokens) - 1, 1, -(len(tokens) // _PROMPTS or 1))]
+    choices = model.backend.first_choices(prompts)  # first, so that the model is in memory only once
     actual = model.logits(tokens, steps=steps)
     first = steps[0] - 1 if model.prompt_then_singles else 0
     expected = interpret(_with_layer_outputs(graph), first_feeds(graph, np.array([tokens])))
@@ -75,26 +81,40 @@ def verify(
     limit = model.backend.tolerance + min(explained, _LOSSY_TOLERANCES[manifest.options.weights])
     comparison = _compare(expected[LOGITS][0, first:], actual[first:], tokens[first:], limit)
     notes += model.notes
-    if comparison.kl <= limit and comparison.relative_error <= math.sqrt(limit):
-        return Verification(
-            "match" if manifest.weights.exact else "lossy", len(manifest.files), comparison, None, notes
-        )
-    divergence = _first_divergence(graph, expected, model.backend.probe(tokens), math.sqrt(limit) / 4)
-    return Verification("mismatch", len(manifest.files), comparison, divergence, notes)
+    divergence = None
+    verdict: Verdict = "mismatch"
+    if not (comparison.kl <= limit and comparison.relative_error <= math.sqrt(limit)):
+        divergence = _first_divergence(graph, expected, model.backend.probe(tokens), math.sqrt(limit) / 4)
+    elif choices and not _are_likeliest(
+        choices, actual[[len(prompt) - 1 for prompt in prompts]], model.backend.tolerance
+    ):
+        divergence = "OpenVINO GenAI, which picks other tokens than the graph"
+    else:
+        verdict = "match" if manifest.weights.exact else "lossy"
+    return Verification(verdict, checked, comparison, divergence, notes)
+
+
+def _are_likeliest(choices: list[int], logits: Array, kl_tolerance: float) -> bool:
+    """Or as near to it as the arithmetic explains: a divergence is of the order of the squared error in the logits."""
+    shortfalls = logits.max(1) - logits[np.arange(len(choices)), choices]
+    return bool(shortfalls.max() <= _SPREADS * math.sqrt(kl_tolerance))
 
 
 def _compare(expected: Array, actual: Array, tokens: list[int], kl_limit: float) -> Comparison:
+    unsuppressed = expected[0] > ops.MASKED / 2  # the others' huge logits would drown any error
     divergences, surprises = [], []
     for position in range(len(tokens)):
         reference, own = _log_softmax(expected[position]), _log_softmax(actual[position])
         divergences.append(np.exp(reference) @ (reference - own))
-        surprises += [(-own[token], -reference[token]) for token in tokens[position + 1 : position + 2]]
-    perplexity, source_perplexity = np.exp(np.mean(surprises or [(0, 0)], axis=0)).tolist()
+        following = tokens[position + 1 : position + 2]
+        surprises += [(-own[token], -reference[token]) for token in following if unsuppressed[token]]
+    with np.errstate(over="ignore"):
+        perplexity, source_perplexity = np.exp(np.mean(surprises or [(0, 0)], axis=0)).tolist()
     return Comparison(
         len(divergences),
         max(float(np.mean(divergences)), 0.0),
         kl_limit,
-        _relative_error(expected, actual),
+        _relative_error(expected[:, unsuppressed], actual[:, unsuppressed]),
         float(np.mean(expected.argmax(1) == actual.argmax(1))),
         perplexity,
         source_perplexity,

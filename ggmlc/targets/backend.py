@@ -58,6 +58,10 @@ class Backend(ABC):
             raise GgmlcError("This artefact cannot decode speculatively.", "Compile the model for cpu or gpu.")
         return None
 
+    def first_choices(self, prompts: Sequence[Sequence[int]]) -> list[int] | None:
+        """The likeliest token after each prompt, from a runtime that rewrites the graph before it generates."""
+        return None
+
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
         """Inner values, by which `verify` finds a diverging layer: `layer.N`, or the caches by input name."""
         return {}

@@ -88,6 +88,8 @@ def _brief(value: object) -> str:
         return ", ".join(f"{name}={item}" for name, item in value.items())
     if isinstance(value, list) and len(value) > _PORTS_SHOWN:
         value = [*value[:_PORTS_SHOWN], f"and {len(value) - _PORTS_SHOWN} more"]
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     return "none" if not value else "; ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 

@@ -10,7 +10,7 @@ from ggmlc.text.tokenizer_network import tokenizer_network
 from ggmlc.text.vocabulary import Vocabulary
 
 
-def save_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
+def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = None) -> None:
     for build in (tokenizer_network, detokenizer_network):
         network = build(vocabulary)
         (folder / f"openvino_{network.name}.xml").write_bytes(network.xml())
@@ -20,7 +20,8 @@ def save_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
     texts = {role: vocabulary.tokens[token].decode(errors="replace") for role, token in roles.items()}
     _write_json(folder / "tokenizer_config.json", texts)
     numbers = {f"{role}_id": token for role, token in roles.items()}
-    _write_json(folder / "generation_config.json", {**numbers, "eos_token_id": vocabulary.stop_tokens})
+    length = {"max_length": context} if context else {}
+    _write_json(folder / "generation_config.json", {**numbers, "eos_token_id": vocabulary.stop_tokens, **length})
     if template := saved_template(vocabulary):
         (folder / TEMPLATE_FILE).write_bytes(template.encode())
 

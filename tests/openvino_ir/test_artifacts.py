@@ -1,7 +1,6 @@
 """OpenVINO's own runtime judges the artefacts."""
 
 from collections import Counter
-from functools import cache
 
 import numpy as np
 import pytest
@@ -15,12 +14,6 @@ from ggmlc.targets.openvino.caches import weightless_cache
 from tests.support import cases
 from tests.support.graphs import traced
 from tests.support.tiny import Type
-
-
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory, case_file, case_lora):
-    folder = tmp_path_factory.mktemp("exported")
-    return cache(lambda name: ggmlc.export_ir(case_file(name), folder / name, lora=case_lora(name)).path)
 
 
 def error_of(artifact, name):
@@ -132,22 +125,6 @@ def test_the_runtime_fuses(exported, case_file, name):
     assert [
         theirs[kind] for kind in ("RoPE", "RMS", "ScaledDotProductAttention", "GatherMatmul", "GatedDeltaNet")
     ] == expected
-
-
-@pytest.mark.parametrize("backend", ["PA", "SDPA"])
-@pytest.mark.parametrize("name", [*cases.ARCHITECTURES, "olmo3"])
-def test_genai_continues_a_padded_batch_as_the_logits_say(exported, name, backend):
-    model, prompts = ggmlc.load(exported(name)), [cases.TOKENS[:12], cases.TOKENS[17:]]
-    choice = {} if (name, backend) == ("gemma2", "PA") else {"ATTENTION_BACKEND": backend}  # it falls back by itself
-    pipeline = genai.LLMPipeline(exported(name), "CPU", **PRECISE_CPU, **choice)
-    ids, mask = np.zeros((2, 2, 12), np.int64)
-    for row, prompt in enumerate(prompts):
-        ids[row, -len(prompt) :], mask[row, -len(prompt) :] = prompt, 1
-    batch = genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(mask))
-    answers = pipeline.generate(batch, max_new_tokens=10, ignore_eos=True, stop_token_ids=set()).tokens
-    for prompt, answer in zip(prompts, answers, strict=True):
-        assert len(answer) == 10
-        assert model.logits(prompt + answer)[len(prompt) - 1 : -1].argmax(1).tolist() == answer
 
 
 @pytest.mark.parametrize(

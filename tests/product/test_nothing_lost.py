@@ -59,6 +59,19 @@ def test_the_users_files_are_never_replaced(case_file, out, name):
     assert snapshot(out.parent) == before
 
 
+@pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json"])
+def test_the_users_edits_are_never_replaced(case_file, out, name):
+    (out / name).write_text("mine")
+    with pytest.raises(GgmlcError, match="which has been edited"):
+        ggmlc.export_ir(case_file("llama"), out, force=True)
+    assert (out / name).read_text() == "mine"
+
+
+def test_damaged_weights_are_replaced(case_file, out):
+    (out / "openvino_model.bin").write_text("cut short")
+    assert ggmlc.verify(ggmlc.export_ir(case_file("llama"), out, force=True)).verdict == "match"
+
+
 def test_a_file_added_while_compiling_is_kept(case_file, out):
     with pytest.raises(GgmlcError, match=r"late\.txt"):
         ggmlc.export_ir(case_file("llama"), out, force=True, progress=Interrupting((out / "late.txt").touch))

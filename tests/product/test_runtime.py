@@ -95,12 +95,13 @@ def test_the_loop_samples_from_the_softmax():
     np.testing.assert_allclose(np.bincount(drawn) / 2000, [0.7, 0.2, 0.1], atol=0.03)
 
 
-def test_speculation_changes_no_token(case_file, tmp_path, monkeypatch):
+@pytest.mark.parametrize("names", [("llama", "rope-base"), ("Q4_K", "Q5_K")])
+def test_speculation_changes_no_token(case_file, tmp_path, monkeypatch, names):
     from ggmlc.targets.openvino.backends import PRECISE_CPU, OpenVinoBackend
 
     # A random model has near ties, which the rounding of the fast defaults breaks differently for a longer step.
-    monkeypatch.setattr(OpenVinoBackend, "pipeline_properties", lambda self: dict(PRECISE_CPU))
-    main, draft = (ggmlc.export_ir(case_file(name), tmp_path / name) for name in ("llama", "rope-base"))
+    monkeypatch.setattr(OpenVinoBackend, "pipeline_properties", lambda *_: dict(PRECISE_CPU))
+    main, draft = (ggmlc.export_ir(case_file(name), tmp_path / name) for name in names)
     plain = tokens(ggmlc.load(main), "ab ab ab", max_tokens=24)
     assert tokens(ggmlc.load(main, prompt_lookup=True), "ab ab ab", max_tokens=24) == plain
     assert tokens(ggmlc.load(main, draft=draft), "ab ab ab", max_tokens=24) == plain

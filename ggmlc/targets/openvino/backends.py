@@ -15,12 +15,14 @@ from ggmlc.ovir.library import genai, ov
 from ggmlc.targets.backend import Backend, Emit, Generator, Runner, Sampling, Speculation
 from ggmlc.targets.host_cache import HostCacheBackend
 from ggmlc.targets.openvino.caches import weightless_cache
+from ggmlc.targets.openvino.traits import Traits
 from ggmlc.targets.openvino.writer import BEAMS, MODEL, WEIGHTS_FILE, xml_name
 
 PRECISE_CPU = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 FLOAT32_TOLERANCE = 1e-4
 FLOAT16_TOLERANCE = 1e-2
 _GUESSES = 4  # tokens that cost the CPU less than twice what one does
+_TOKENS_WITH_LOGITS = 512  # at a time: a long prompt's logits would take gigabytes
 
 
 @contextmanager
@@ -102,16 +104,27 @@ class OpenVinoBackend(Backend):
         self.artifact = artifact
         self.device = device
         self.tolerance = FLOAT32_TOLERANCE if device == "CPU" else FLOAT16_TOLERANCE
+        self._precise = PRECISE_CPU if device == "CPU" else {}
 
     def runner(self) -> Runner:
         core = ov.Core()
         with reported("load the model"):
-            properties = PRECISE_CPU if self.device == "CPU" else {}
-            return OpenVinoRunner(core.compile_model(read_model(core, self.artifact), self.device, properties))
+            return OpenVinoRunner(core.compile_model(read_model(core, self.artifact), self.device, self._precise))
 
-    def pipeline_properties(self) -> dict[str, Any]:
-        """A GPU compiles kernels as it loads, which a cache saves. On the CPU a cache saves no time."""
-        return {**weightless_cache(self.artifact)} if self.device == "GPU" else {}
+    def pipeline_properties(self, speculation: Speculation | None) -> dict[str, Any]:
+        # A GPU compiles kernels as it loads, which a cache saves. On the CPU a cache saves no time.
+        properties: dict[str, Any] = {**weightless_cache(self.artifact)} if self.device == "GPU" else {}
+        traits = _traits(self.artifact)
+        if speculation and speculation.draft:
+            _require_paged(_traits(Artifact.open(speculation.draft)), "draft")
+        if speculation:
+            _require_paged(traits, "model")
+        elif not traits.paged_attention:
+            properties["ATTENTION_BACKEND"] = "SDPA"
+        elif not traits.skips_prompt_logits:
+            properties["scheduler_config"] = scheduler = genai.SchedulerConfig()
+            scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = _TOKENS_WITH_LOGITS, True
+        return properties
 
     def pipeline_input(self, prompt: Sequence[int]) -> Any:
         return ov.Tensor(np.array([prompt], np.int64))
@@ -119,7 +132,7 @@ class OpenVinoBackend(Backend):
     def generator(self, speculation: Speculation | None) -> Generator | None:
         if self.artifact.manifest.options.stateless:
             return super().generator(speculation)
-        properties, guessing = self.pipeline_properties(), {}
+        properties, guessing = self.pipeline_properties(speculation), {}
         with reported("load the model"):
             if speculation:
                 guessing["num_assistant_tokens"] = _GUESSES - 1
@@ -145,6 +158,16 @@ class OpenVinoBackend(Backend):
 
         return generate
 
+    def first_choices(self, prompts: Sequence[Sequence[int]]) -> list[int] | None:
+        if self.artifact.manifest.options.stateless:
+            return None
+        with reported("generate"):
+            pipeline = genai.LLMPipeline(self.artifact.path, self.device, **self._precise)
+            answers = (
+                pipeline.generate(self.pipeline_input(prompt), max_new_tokens=1, ignore_eos=True) for prompt in prompts
+            )
+            return [answer.tokens[0][0] for answer in answers]
+
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
         core, names = ov.Core(), [f"layer.{index}" for index in range(self.artifact.manifest.model.layers)]
         with reported("load the model"):
@@ -153,6 +176,26 @@ class OpenVinoBackend(Backend):
             runner = OpenVinoRunner(core.compile_model(model, "CPU", PRECISE_CPU))
         runner.feed(tokens)
         return {name: runner.request.get_tensor(name).data.copy() for name in names}
+
+
+def _traits(artifact: Artifact) -> Traits:
+    if traits := Traits.recorded(artifact):
+        return traits
+    # Version 0.1 did not hide a head that is a sum of products, which only paging gets wrong.
+    with reported("load the model"):
+        model = read_model(ov.Core(), artifact)
+    last = model.output(LOGITS).get_node().input_value(0).get_node()
+    summed = last.get_type_name() == "Add" and last.input_value(1).get_partial_shape().is_dynamic
+    fused = any(node.get_type_name() == "ScaledDotProductAttention" for node in model.get_ops())
+    return Traits(paged_attention=fused and not summed, skips_prompt_logits=True)
+
+
+def _require_paged(traits: Traits, role: str) -> None:
+    if not traits.paged_attention:
+        raise GgmlcError(
+            f"Speculative decoding needs paged attention, which the {role} lacks.",
+            "Leave out --draft and --prompt-lookup. If ggmlc 0.1 made the artefact, compiling it anew may help.",
+        )
 
 
 class _Streamer(genai.StreamerBase):  # type: ignore[misc]

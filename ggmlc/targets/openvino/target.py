@@ -3,6 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
 from ggmlc.artifact.manifest import Artifact, Limits
 from ggmlc.errors import GgmlcError
 from ggmlc.ir.graph import Graph
@@ -12,8 +14,11 @@ from ggmlc.passes.static import tabulate_positions
 from ggmlc.passes.weights import merge_projections, split_offsets
 from ggmlc.targets.backend import Backend
 from ggmlc.targets.base import Plan, Progress, Target, Written, interface_of
+from ggmlc.targets.openvino.head import hide_summed_head
 from ggmlc.targets.openvino.lowerings import TABLE
 from ggmlc.targets.openvino.preparation import prepare
+from ggmlc.targets.openvino.serving import save_server_graph
+from ggmlc.targets.openvino.traits import Traits
 from ggmlc.targets.openvino.writer import MODEL, Networks, stateful_interface
 from ggmlc.weights.form import Element
 
@@ -42,11 +47,17 @@ class OpenVinoTarget(Target):
                 split_offsets,
                 partial(tabulate_positions, length=limits.context, element=Element.F16, compact=True),
             ]
-        legal, fates = prepare(graph, [*passes, TABLE.legalize])
+        legal, fates = prepare(graph, [*passes, hide_summed_head, TABLE.legalize])
         networks = Networks.build({MODEL: legal}, stateful=not options.stateless)
+        traits = Traits.of_graph(legal)
 
         def write(folder: Path, progress: Progress) -> Written:
-            return Written(networks.write(folder, progress), not_checked=[f"It has not run on a {self.device}."])
+            if not options.stateless:
+                save_server_graph(folder, self.device, traits.paged_attention)
+            details = {} if options.stateless else msgspec.structs.asdict(traits)
+            return Written(
+                networks.write(folder, progress), details, not_checked=[f"It has not run on a {self.device}."]
+            )
 
         interface = interface_of(legal) if options.stateless else stateful_interface(legal)
         return Plan(networks.data.size, interface, fates, write)

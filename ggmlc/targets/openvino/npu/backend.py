@@ -18,7 +18,7 @@ from ggmlc.targets.openvino import backends
 from ggmlc.targets.openvino.backends import PRECISE_CPU, OpenVinoBackend, OpenVinoRunner, read_model, reported
 from ggmlc.targets.openvino.npu import machine
 from ggmlc.targets.openvino.npu.blobs import BLOB_FILE, CachedBlob, own_blob
-from ggmlc.targets.openvino.npu.pipeline import UNCUT, read_properties
+from ggmlc.targets.openvino.npu.pipeline import UNCUT, for_genai, read_properties
 from ggmlc.targets.openvino.writer import BEAMS, WEIGHTS_FILE
 
 _T = TypeVar("_T")
@@ -67,6 +67,9 @@ class _Pipeline(OpenVinoBackend):
             return super().pipeline_input(prompt)
         return genai.TokenizedInputs(*map(ov.Tensor, _padded(prompt[0])))
 
+    def first_choices(self, prompts: Sequence[Sequence[int]]) -> None:
+        """GenAI leaves the graph to the NPU pipeline, which the runner goes through too."""
+
     def generator(self, speculation: Speculation | None) -> Generator | None:
         if speculation or not (native := super().generator(None)):
             return Backend.generator(self, speculation)
@@ -104,9 +107,8 @@ class _OnCpu(_Pipeline):
         with reported("load the model"):
             return _PipelineRunner(core.compile_model(read_model(core, self.artifact), "NPU", precise))
 
-    def pipeline_properties(self) -> dict[str, Any]:
-        """GenAI refuses long prompts by its own name for the limit."""
-        return {**self._properties, "MAX_PROMPT_LEN": int(self._properties["NPUW_LLM_MAX_PROMPT_LEN"])}
+    def pipeline_properties(self, speculation: Speculation | None) -> dict[str, Any]:
+        return for_genai(self._properties)
 
 
 class _OnDevice(_Pipeline):
@@ -126,7 +128,7 @@ class _OnDevice(_Pipeline):
         load = partial(super().generator, speculation)
         return load() if speculation else self._with_blob(load)
 
-    def pipeline_properties(self) -> dict[str, Any]:
+    def pipeline_properties(self, speculation: Speculation | None) -> dict[str, Any]:
         return {"BLOB_PATH": str(self._blob), **self._weights}
 
     def _imported(self) -> Runner:

@@ -11,7 +11,8 @@ import msgspec
 from ggmlc.artifact.manifest import Artifact, Limits
 from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.ir import ops
-from ggmlc.ir.graph import LOGITS, Graph
+from ggmlc.ir.graph import Graph
+from ggmlc.targets.openvino.serving import save_server_graph
 
 Properties: TypeAlias = Mapping[str, str]
 
@@ -31,7 +32,7 @@ COMPRESSED_WEIGHTS = {
 }
 UNCUT = {"NPUW_ONLINE_PIPELINE": "NONE"}
 _WHOLE_ATTENTION = {"NPUW_LLM_OPTIMIZE_V_TENSORS": "NO"}
-_HEAD_IN_PLACE = {"NPUW_LLM_SHARED_HEAD": "NO"}
+_HEAD_IN_PLACE = {"NPUW_LLM_SHARED_HEAD": "NO"}  # in some artefacts of ggmlc 0.1
 
 
 def aligned_limits(context: int, prompt: int, chunk: int | None) -> Limits:
@@ -51,13 +52,12 @@ def capacity(limits: Limits) -> int:
 
 
 def properties_for(graph: Graph, limits: Limits) -> Properties:
-    properties = _fixed_properties(limits)
-    if not _survives_cutting(graph):
-        properties |= UNCUT
-    logits = graph.outputs[LOGITS]
-    if isinstance(logits, ops.Add) and not isinstance(logits.right, ops.Constant):
-        properties |= _HEAD_IN_PLACE  # the pipeline would take an adapter's or the offsets' term for a bias
-    return properties
+    return _fixed_properties(limits) | ({} if _survives_cutting(graph) else UNCUT)
+
+
+def for_genai(properties: Properties) -> dict[str, str | int]:
+    """GenAI and Model Server refuse long prompts by their own name for the limit."""
+    return {**properties, "MAX_PROMPT_LEN": int(properties["NPUW_LLM_MAX_PROMPT_LEN"])}
 
 
 def alternatives(properties: Properties) -> list[Properties]:
@@ -72,6 +72,7 @@ def alternatives(properties: Properties) -> list[Properties]:
 def save_properties(properties: Properties, folder: Path) -> None:
     (folder / CONFIG_FILE).unlink(missing_ok=True)
     (folder / CONFIG_FILE).write_bytes(json.dumps(properties, indent=2).encode() + b"\n")
+    save_server_graph(folder, "NPU", paged=False, properties=for_genai(properties))
 
 
 def read_properties(artifact: Artifact) -> Properties:

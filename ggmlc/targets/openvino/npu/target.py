@@ -15,6 +15,7 @@ from ggmlc.passes.static import tabulate_positions
 from ggmlc.passes.weights import split_offsets
 from ggmlc.targets.backend import Backend
 from ggmlc.targets.base import Plan, Progress, Target, Written
+from ggmlc.targets.openvino.head import hide_summed_head
 from ggmlc.targets.openvino.npu import machine, pipeline
 from ggmlc.targets.openvino.npu.blobs import BLOB_FILE, INPUT_FILES, MODEL_FILE, UNFIT_FOR, own_blob, require_fit, stamp
 from ggmlc.targets.openvino.npu.lowerings import TABLE
@@ -48,7 +49,9 @@ class NpuTarget(Target):
         tabulate = partial(tabulate_positions, length=pipeline.capacity(limits))
         passes: list[Pass] = [look_up_bytes, run_all_experts, hold_state_over_padding, unshare_gains, tabulate]
         legal, fates = prepare(
-            graph, [split_offsets, *passes, TABLE.legalize], storage(graph, partial(_platform, options))
+            graph,
+            [split_offsets, *passes, hide_summed_head, TABLE.legalize],
+            storage(graph, partial(_platform, options)),
         )
         networks = Networks.build({MODEL: legal}, stateful=True, table=TABLE)
         properties = pipeline.properties_for(legal, limits)

@@ -1,5 +1,6 @@
 """`compile` and `export_ir`: they check what was asked for, and hand the work to the compiler."""
 
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -16,6 +17,7 @@ from ggmlc.options import Options, WeightMode
 from ggmlc.source import SourceModel
 from ggmlc.targets import DEVICE_NAMES, EXPORT_FORMATS, choose, get_target
 from ggmlc.targets.base import Progress, Silent, Target
+from ggmlc.text.chat import read_template
 
 StrPath: TypeAlias = str | PathLike[str]
 
@@ -110,7 +112,9 @@ def _read(
     model: StrPath, lora: StrPath | None, template: StrPath | None, target: Target, options: Options
 ) -> SourceModel:
     source = SourceModel.read(open_file(model), open_file(lora) if lora else None, target, options)
-    return compiler.with_template(source, Path(template)) if template else source
+    if template:
+        return replace(source, vocabulary=replace(source.vocabulary, chat_template=read_template(Path(template))))
+    return source
 
 
 def _mode(weights: str) -> WeightMode:

@@ -5,14 +5,16 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from threading import Thread
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
 from ggmlc.errors import GgmlcError, last_line, quoted
 
@@ -20,6 +22,14 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 _P = ParamSpec("_P")
 _LOG_LINES = 200
+_WATCH_INTERVAL = 0.02
+
+
+class Budget(NamedTuple):
+    """For a child's whole life."""
+
+    seconds: float
+    memory: int
 
 
 class ChildError(GgmlcError):
@@ -34,7 +44,13 @@ class Child(Generic[_T]):
     """`make()` runs in the child. It, and all that is passed or returned, must be fit to pickle."""
 
     def __init__(
-        self, what: str, make: Callable[[], _T], *, next_step: str, environment: Mapping[str, str] = {}
+        self,
+        what: str,
+        make: Callable[[], _T],
+        *,
+        next_step: str,
+        environment: Mapping[str, str] = {},
+        budget: Budget | None = None,
     ) -> None:
         self._what, self._next_step = what, next_step
         pipe, command = subprocess.PIPE, [sys.executable, "-P", "-m", __name__]
@@ -46,6 +62,9 @@ class Child(Generic[_T]):
         self._logger = Thread(target=self._log.extend, args=[self._process.stderr], daemon=True)
         self._logger.start()
         self.close = weakref.finalize(self, _stop, self._process, self._logger)
+        self._stopped_because: str | None = None
+        if budget:
+            Thread(target=self._enforce, args=[budget], daemon=True).start()
         self._exchange(make)
 
     def __enter__(self) -> Self:
@@ -66,7 +85,11 @@ class Child(Generic[_T]):
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)
-            failure = f"crashed with status {self._process.returncode}"
+            failure = self._stopped_because or f"crashed with status {self._process.returncode}"
+        except KeyboardInterrupt:  # the next call would take this one's reply for its own
+            self._stopped_because, self._next_step = "was interrupted", "Load the model again."
+            self.close()
+            raise
         if failure is None:
             return result
         if isinstance(failure, GgmlcError):
@@ -74,6 +97,22 @@ class Child(Generic[_T]):
         self.close()
         log = [line.decode(errors="replace").rstrip() for line in self._log]
         raise ChildError(f"{self._what} {failure}.", self._next_step, log)
+
+    def _enforce(self, budget: Budget) -> None:
+        import psutil
+
+        deadline = time.monotonic() + budget.seconds
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self._process.pid)
+            while self._process.poll() is None:
+                # On Windows, the Python of a virtual environment is a launcher that starts the real one.
+                if sum(member.memory_info().rss for member in (process, *process.children())) > budget.memory:
+                    self._stopped_because = f"needed over {budget.memory >> 20} MiB of memory"
+                elif time.monotonic() > deadline:
+                    self._stopped_because = f"did not finish within {budget.seconds:g} seconds"
+                if self._stopped_because:
+                    self._process.kill()
+                time.sleep(_WATCH_INTERVAL)
 
 
 def _stop(process: Any, logger: Thread) -> None:
@@ -88,6 +127,7 @@ def _stop(process: Any, logger: Thread) -> None:
 
 
 def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, but a chat goes on after it
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the libraries print goes to the log
     served: list[object] = []

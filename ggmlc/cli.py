@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import ggmlc
-from ggmlc.errors import GgmlcError
+from ggmlc.errors import GgmlcError, system_errors
 from ggmlc.targets import DEVICE_NAMES, EXPORT_FORMATS, choose
 from ggmlc.terminal import output
 
@@ -231,10 +231,14 @@ def run(
 
 
 def _piped_prompt(raw: bool) -> str:
+    from ggmlc.text.tokenizer import MAX_PROMPT_SIZE
+
     try:
-        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read()
+        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_PROMPT_SIZE + 1)
     except UnicodeDecodeError:
         raise GgmlcError("The piped prompt is not UTF-8 text.", "Save it as UTF-8.") from None
+    if len(text) > MAX_PROMPT_SIZE:
+        raise GgmlcError(f"The piped prompt has over {MAX_PROMPT_SIZE:,} characters, the limit.", "Shorten it.")
     if not text.strip():
         raise GgmlcError("Standard input holds no prompt.", "Give one with --prompt, or run in a terminal to chat.")
     return text.removesuffix("\n") if raw else text.strip()
@@ -262,7 +266,9 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        app(prog_name="ggmlc")
+        with system_errors():
+            # On Windows, typer would put the values of variables and the names of files into a prompt.
+            app(prog_name="ggmlc", windows_expand_args=False)
     except GgmlcError as error:
         output.error(str(error))
         sys.exit(1)

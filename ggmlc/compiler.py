@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from collections import Counter
 from collections.abc import Mapping
@@ -18,15 +17,15 @@ from ggmlc import __version__, samples
 from ggmlc.artifact.manifest import MANIFEST, Artifact, Manifest, Source, Weights
 from ggmlc.artifact.staging import require_own_artifact, staged
 from ggmlc.checksums import Checksum
-from ggmlc.errors import GgmlcError, quoted
-from ggmlc.frontends.model_file import ModelFile
+from ggmlc.frontends.model_file import ModelFile, model_stem
 from ggmlc.options import Options
 from ggmlc.passes import run_passes
 from ggmlc.passes.requantize import calibrate, requantize
 from ggmlc.source import SourceModel
 from ggmlc.targets.base import Plan, Progress, Target, Treatment, Written
-from ggmlc.text.chat import TEMPLATE_ADVICE, template_fault
+from ggmlc.text.chat import TEMPLATE_ADVICE
 from ggmlc.text.saving import save_tokenizer
+from ggmlc.text.trial import template_fault
 from ggmlc.weights.requantize import Requantized, relative_error
 
 _CHECKED = "Every tensor and key of the file was accounted for, and every weight that was written is finite."
@@ -34,8 +33,7 @@ _NOT_CHECKED = "Its logits were not compared with the file's: `ggmlc verify` doe
 
 
 def default_output(file: ModelFile, label: str) -> Path:
-    stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file.paths[0].name, flags=re.IGNORECASE)
-    return Path(f"{stem}-{label}")
+    return Path(f"{model_stem(file.paths[0].name)}-{label}")
 
 
 def build(
@@ -50,7 +48,8 @@ def build(
 ) -> Artifact:
     source = _requantized(source, options)
     plan = target.plan(source.graph, options, source.limits)
-    with staged(output, partial(require_own_artifact, force=force), plan.size) as folder, ThreadPoolExecutor(1) as pool:
+    room = plan.size + target.scratch_size(plan.size, options)
+    with staged(output, partial(require_own_artifact, force=force), room) as folder, ThreadPoolExecutor(1) as pool:
         if note := plan.growth_note(source.file.size):
             progress.note(note)
         folder.mkdir()
@@ -93,13 +92,15 @@ def finish(
     manifest = artifact.manifest
     artifact.require_intact()
     in_place = output.resolve() == artifact.path.resolve()
-    with staged(output, partial(require_own_artifact, force=force or in_place)) as folder:
+    options = msgspec.structs.replace(
+        _portable(manifest.options), **{name: getattr(options, name) for name in options.chosen()}
+    )
+    target.require_ready(options)
+    room = (0 if in_place else artifact.size) + target.scratch_size(artifact.size, options)
+    with staged(output, partial(require_own_artifact, force=force or in_place), room) as folder:
         for name in manifest.files:
             if artifact.file(name).is_file():  # the server's settings may have been deleted
                 _link_or_copy(artifact.file(name), folder / name, link=in_place)
-        options = msgspec.structs.replace(
-            _portable(manifest.options), **{name: getattr(options, name) for name in options.chosen()}
-        )
         written = target.finish(artifact, options, folder, progress)
         manifest = msgspec.structs.replace(
             manifest,
@@ -113,20 +114,6 @@ def finish(
         )
         manifest.save(folder)
     return Artifact(output, manifest, tuple(written.notes))
-
-
-def with_template(source: SourceModel, path: Path) -> SourceModel:
-    try:
-        template = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise GgmlcError(f"{quoted(path.name)} is not UTF-8 text.", "Save the template as UTF-8.") from None
-    if "messages" not in template:
-        raise GgmlcError(f"{quoted(path.name)} never mentions `messages`.", "Give a Jinja chat template.")
-    if template.lstrip().startswith('{"') or path.suffix == ".json":
-        raise GgmlcError(f"{quoted(path.name)} is JSON.", "Save the text of its `chat_template` as a file of its own.")
-    if template.rstrip().endswith("}"):  # blank lines that an editor left would become part of every prompt
-        template = template.rstrip()
-    return replace(source, vocabulary=replace(source.vocabulary, chat_template=template))
 
 
 def _portable(options: Options) -> Options:

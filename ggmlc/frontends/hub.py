@@ -5,15 +5,23 @@ from os import PathLike
 from pathlib import Path
 
 from ggmlc.errors import GgmlcError, quoted
-from ggmlc.frontends.model_file import part_names
+from ggmlc.frontends.model_file import model_stem, part_names
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://(?P<repository>[^/:]+/[^/:]+)(?:/(?P<file>.+)|:(?P<quantisation>[\w.-]+))?")
+# What users paste instead: the link of a page or a file, or the form that llama.cpp and Ollama take.
+_LINK = re.compile(r"https?://[^/]+/([\w.-]+/[\w.-]+)(?:/(?:blob|resolve)/[^/]+(/[^?#]+\.gguf))?")
+_BARE = re.compile(r"(?:hf\.co/)?([\w.-]+/[\w.-]+)(:[\w.-]+)$")
 
 
 def local_path(model: str | PathLike[str]) -> Path:
     """The model's file on this machine. A hub address is downloaded to huggingface_hub's cache first."""
     if not (isinstance(model, str) and model.startswith(SCHEME)):
+        if isinstance(model, str) and (meant := _LINK.match(model) or _BARE.match(model)) and not Path(model).exists():
+            raise GgmlcError(
+                f"There is no file {quoted(model, 300)}.",
+                f"For a model on the Hugging Face hub, write {quoted(SCHEME + meant[1] + (meant[2] or ''), 300)}.",
+            )
         return Path(model)
     if not (address := _ADDRESS.fullmatch(model)):
         raise GgmlcError(
@@ -41,8 +49,8 @@ def _choose(repository: str, quantisation: str | None) -> str:
 
     files = [name for name in list_repo_files(repository) if name.endswith(".gguf") and "mmproj" not in name.lower()]
     models = sorted({part_names(name)[0] for name in files})
-    ending = re.compile(rf"(^|[-._/]){re.escape(quantisation or '')}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
-    matching = [name for name in models if quantisation is None or ending.search(name)]
+    ending = re.compile(rf"(^|[-._/]){re.escape(quantisation or '')}$", re.IGNORECASE)
+    matching = [name for name in models if quantisation is None or ending.search(model_stem(name))]
     if len(matching) == 1:
         return matching[0]
     raise GgmlcError(

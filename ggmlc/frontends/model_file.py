@@ -83,6 +83,12 @@ def part_names(name: str) -> list[str]:
     return [f"{match['stem']}-{index + 1:05}-of-{match['count']}.gguf" for index in range(int(match["count"]))]
 
 
+def model_stem(name: str) -> str:
+    """A file's name without its suffix, or the number of its part."""
+    match = _PART_NAME.fullmatch(name)
+    return match["stem"] if match else re.sub(r"(?i)\.gguf$", "", name)
+
+
 def _stamp(path: Path) -> tuple[int, int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ino

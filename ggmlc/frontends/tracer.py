@@ -1,8 +1,5 @@
 """What the layers share while a model is traced: tensors, inputs, masks, rotary tables and state."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
-
 import numpy as np
 
 from ggmlc.frontends.config import Config, LayerConfig
@@ -13,9 +10,8 @@ from ggmlc.ir import ops
 from ggmlc.ir.graph import IDS, POSITIONS, PRESENT
 from ggmlc.ir.node import Op
 from ggmlc.ir.types import BATCH, PAST, TOKENS, Kind, Length, TensorType
+from ggmlc.once import Once
 from ggmlc.weights.views import Dense
-
-_T = TypeVar("_T")
 
 
 class Tracer:
@@ -31,7 +27,7 @@ class Tracer:
         self.carried: dict[str, str] = {}
         self._positions = ops.Input(POSITIONS, TensorType((BATCH, TOKENS), Kind.INT))
         self._context = context
-        self._shared: dict[Hashable, Any] = {}
+        self._once = Once()
 
     def norm(self, name: str | None, x: Op, *, x_scale: float = 1.0, scale: float = 1.0) -> Op:
         """An RMS norm with the named gain, if any, times `scale`. `x` is `x_scale` times the model's own value."""
@@ -69,9 +65,3 @@ class Tracer:
     def _ones(self, width: int) -> ops.Constant:
         ones = Dense("ones", 1, width, lambda start, stop: np.ones((1, width), np.float32))
         return self._once(("ones", width), lambda: ops.Constant(ones, (width,)))
-
-    def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
-        if key not in self._shared:
-            self._shared[key] = make()
-        shared: _T = self._shared[key]
-        return shared

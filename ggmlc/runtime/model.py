@@ -19,8 +19,9 @@ from ggmlc.ir.node import Array
 from ggmlc.runtime.generation import Generation, SamplingLoop
 from ggmlc.targets import get_target
 from ggmlc.targets.backend import Emit, Generator, Runner, Sampling, Speculation
-from ggmlc.text.chat import TEMPLATE_ADVICE, template_fault
+from ggmlc.text.chat import TEMPLATE_ADVICE
 from ggmlc.text.tokenizer import Tokenizer
+from ggmlc.text.trial import template_fault
 from ggmlc.units import byte_size
 
 DEFAULT_MAX_TOKENS = 4096
@@ -58,7 +59,7 @@ class Model:
         self._loop: SamplingLoop | None = None
         try:
             self.tokenizer = Tokenizer(artifact.path)
-        except (RuntimeError, ValueError, LookupError, TypeError) as error:
+        except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedArtifactError(f"The tokenizer does not load: {quoted(last_line(error), 200)}.") from error
 
     def logits(self, tokens: Iterable[int], *, steps: Sequence[int] | None = None) -> Array:
@@ -68,7 +69,7 @@ class Model:
         """
         ids = self._checked(tokens)
         limits = self.artifact.manifest.limits
-        _require_within(len(ids), limits.context, "context")
+        self._require_within(len(ids), limits.context, "context")
         if steps and (sum(steps) != len(ids) or min(steps) < 1):
             raise GgmlcError(f"The steps do not add up to {len(ids)} tokens.", "Give positive counts that do.")
         logits = np.full((len(ids), self.artifact.manifest.model.vocabulary), np.nan, np.float32)
@@ -76,7 +77,7 @@ class Model:
             runner, start = self._runner, 0
             if runner.prompt_then_singles:
                 first = steps[0] if steps else 1
-                _require_within(first, limits.prompt, "prompt limit")
+                self._require_within(first, limits.prompt, "prompt limit")
                 steps = [first] + [1] * (len(ids) - first)
             if self._loop:
                 self._loop.forget()
@@ -107,7 +108,7 @@ class Model:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             ids, before = self._checked(self.tokenizer.encode_chat(messages)), []
         limits = self.artifact.manifest.limits
-        _require_within(len(ids), min(limits.prompt, limits.context - 1), "prompt limit")
+        self._require_within(len(ids), min(limits.prompt, limits.context - 1), "prompt limit")
         seed = secrets.randbits(32) if seed is None else seed % (1 << 32)
         sampling = Sampling(min(max_tokens, limits.context - len(ids)), temperature, seed, self.tokenizer.stop_tokens)
 
@@ -138,6 +139,16 @@ class Model:
         self._loop = SamplingLoop(self._runner)
         return self._loop
 
+    def _require_within(self, count: int, limit: int, what: str) -> None:
+        if count <= limit:
+            return
+        limits, next_step = self.artifact.manifest.limits, "Shorten it."
+        if limit == limits.prompt < limits.context:
+            next_step = "Shorten it, or compile the model with a larger --prompt-limit."
+        elif limits.context < self.artifact.manifest.model.trained_context:
+            next_step = "Shorten it, or compile the model with a larger --context."
+        raise GgmlcError(f"The text has {count:,} tokens, and the artefact's {what} is {limit:,}.", next_step)
+
     def _checked(self, tokens: Iterable[int]) -> list[int]:
         """Runtimes read past their tables, or return zeros, for an id that is out of range."""
         ids, size = list(map(operator.index, tokens)), self.artifact.manifest.model.vocabulary
@@ -146,14 +157,6 @@ class Model:
         if strays := [token for token in ids if not 0 <= token < size]:
             raise GgmlcError(f"There is no token {strays[0]}.", f"Give ids from 0 to {size - 1}.")
         return ids
-
-
-def _require_within(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise GgmlcError(
-            f"The text has {count:,} tokens, and the artefact's {what} is {limit:,}.",
-            "Shorten it, or compile the model with a larger --context.",
-        )
 
 
 def _memory_warning(artifact: Artifact) -> list[str]:

@@ -111,6 +111,10 @@ class Target(ABC):
         """Refuse, before any work, options that are missing or that this machine cannot honour."""
         return
 
+    def scratch_size(self, size: int, options: Options) -> int:
+        """The further room that the vendor's compiler needs, on the way to an artefact of this size."""
+        return 0
+
     def finish(self, artifact: Artifact, options: Options, folder: Path, progress: Progress) -> Written:
         """Have the vendor's compiler build an artefact that was made without it.
 

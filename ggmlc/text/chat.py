@@ -1,19 +1,14 @@
-"""The chat template: the form in which it is saved, and whether GenAI can run it."""
+"""The chat template: as a user gives it, as it is saved, and what GenAI says of it."""
 
 import re
-import subprocess
-import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
-from ggmlc.errors import quoted
+from ggmlc.errors import GgmlcError, quoted
 from ggmlc.text.vocabulary import Vocabulary
 
 TEMPLATE_FILE = "chat_template.jinja"
+MAX_TEMPLATE_SIZE = 1_000_000  # characters
 TEMPLATE_ADVICE = "Compile with --chat-template FILE, or run with --raw."
-MAX_SECONDS = 20.0  # nearly all of it is for starting Python and OpenVINO on a busy machine
-MAX_MEMORY = 512 << 20
 
 _TAG = re.compile(r"\{%.*?(?:%\}|\Z)|\{\{.*?(?:\}\}|\Z)", re.DOTALL)
 # Jinja that GenAI's engine lacks, and its equivalent: Qwen 3.5's test, and Gemma 4's literals on adjacent lines.
@@ -31,6 +26,26 @@ _AFTER = (
 )
 
 
+def read_template(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            template = file.read(MAX_TEMPLATE_SIZE + 1)
+    except UnicodeDecodeError:
+        raise GgmlcError(f"{quoted(path.name)} is not UTF-8 text.", "Save the template as UTF-8.") from None
+    if len(template) > MAX_TEMPLATE_SIZE:
+        raise GgmlcError(
+            f"{quoted(path.name)} has over {MAX_TEMPLATE_SIZE:,} characters, which is the limit.",
+            "Give a Jinja chat template.",
+        )
+    if "messages" not in template:
+        raise GgmlcError(f"{quoted(path.name)} never mentions `messages`.", "Give a Jinja chat template.")
+    if template.lstrip().startswith('{"') or path.suffix == ".json":
+        raise GgmlcError(f"{quoted(path.name)} is JSON.", "Save the text of its `chat_template` as a file of its own.")
+    if template.rstrip().endswith("}"):  # blank lines that an editor left would become part of every prompt
+        template = template.rstrip()
+    return template
+
+
 def saved_template(vocabulary: Vocabulary) -> str | None:
     """A template that means the same, in Jinja that GenAI knows, and writes BOS once if the model takes one."""
     if not vocabulary.chat_template:
@@ -45,37 +60,7 @@ def _rewrite(match: re.Match[str]) -> str:
     return match[0] + "+ " if match["gap"] else _REWRITES.get(match[0], match[0])
 
 
-def template_fault(folder: Path, seconds: float = MAX_SECONDS) -> str | None:
-    """Why GenAI cannot run the saved template, as a sentence; None if it can, or if there is none.
-
-    A template is a program from an untrusted file, so it is tried in a child process, within limits.
-    The calling thread only waits meanwhile.
-    """
-    if not (folder / TEMPLATE_FILE).exists():
-        return None
-    deadline = time.monotonic() + seconds
-    command = [sys.executable, "-P", "-m", "ggmlc.text.trial", str(folder / TEMPLATE_FILE), str(2 * seconds)]
-    nowhere = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=nowhere, stdout=subprocess.PIPE, stderr=nowhere) as child:
-        try:
-            while time.monotonic() < deadline:
-                with suppress(subprocess.TimeoutExpired):
-                    fault = child.communicate(timeout=0.02)[0].decode(errors="replace")
-                    if child.returncode:
-                        return "It crashes GenAI's template engine."
-                    return f"GenAI reports {quoted(fault, 200)}." if fault else None
-                if _memory(child.pid) > MAX_MEMORY:
-                    return f"It needs over {MAX_MEMORY >> 20} MiB of memory."
-            return f"It does not finish within {seconds:g} seconds."
-        finally:
-            child.kill()
-
-
-def _memory(pid: int) -> int:
-    import psutil
-
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        # On Windows, the Python of a virtual environment is a launcher that starts the real one.
-        return sum(member.memory_info().rss for member in (process, *process.children()))
-    return 0
+def template_complaint(error: RuntimeError) -> str:
+    """The line of GenAI's error that says what went wrong, without its source location and its advice."""
+    _, found, complaint = str(error).partition("Minja's error: ")
+    return (complaint if found else str(error)).strip().partition("\n")[0]

@@ -1,10 +1,13 @@
-"""The network from token ids to text."""
+"""The network from token ids to text.
+
+It keeps SentencePiece's leading space, because GenAI and Model Server decode each line of a stream afresh.
+"""
 
 import numpy as np
 
 from ggmlc.text.network import ROWS_OF_STRINGS, STRINGS, TextNetwork
 from ggmlc.text.spelling import decoded_texts
-from ggmlc.text.vocabulary import Kind, SentencePiece, Vocabulary
+from ggmlc.text.vocabulary import Kind, Vocabulary
 
 
 def detokenizer_network(vocabulary: Vocabulary) -> TextNetwork:
@@ -17,8 +20,5 @@ def detokenizer_network(vocabulary: Vocabulary) -> TextNetwork:
     strings = [*net.extension("FuzeRagged", edges, STRINGS[:2]), data]
     # Streamers wait while the text ends in a replacement character.
     strings = net.extension("UTF8Validate", strings, STRINGS, replace_mode=True)
-    if isinstance(vocabulary.model, SentencePiece) and vocabulary.model.space_prefix:
-        rule = [net.text(r"\A ([\s\S]?)"), net.text("$1")]
-        strings = net.extension("RegexNormalization", [*strings, *rule], STRINGS, global_replace=False)
     net.result("string_output", net.op("StringTensorPack", 15, *strings, element="string"))
     return net

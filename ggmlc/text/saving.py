@@ -7,7 +7,7 @@ from pathlib import Path
 from ggmlc.text.chat import TEMPLATE_FILE, saved_template
 from ggmlc.text.detokenizer_network import detokenizer_network
 from ggmlc.text.tokenizer_network import tokenizer_network
-from ggmlc.text.vocabulary import Vocabulary
+from ggmlc.text.vocabulary import SentencePiece, Vocabulary
 
 
 def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = None) -> None:
@@ -18,7 +18,8 @@ def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = N
     ids = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos, "pad_token": vocabulary.padding}
     roles = {role: token for role, token in ids.items() if token is not None}
     texts = {role: vocabulary.tokens[token].decode(errors="replace") for role, token in roles.items()}
-    _write_json(folder / "tokenizer_config.json", texts)
+    prefixed = isinstance(vocabulary.model, SentencePiece) and vocabulary.model.space_prefix
+    _write_json(folder / "tokenizer_config.json", {**texts, "add_prefix_space": prefixed})
     numbers = {f"{role}_id": token for role, token in roles.items()}
     length = {"max_length": context} if context else {}
     _write_json(folder / "generation_config.json", {**numbers, "eos_token_id": vocabulary.stop_tokens, **length})

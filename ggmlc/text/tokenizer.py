@@ -8,7 +8,9 @@ from threading import Lock
 
 from ggmlc.errors import GgmlcError, quoted
 from ggmlc.ovir.library import genai
+from ggmlc.text.chat import template_complaint
 
+MAX_PROMPT_SIZE = 8_000_000  # characters: about two million tokens
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -22,17 +24,19 @@ class Tokenizer:
         self.stop_tokens: tuple[int, ...] = tuple(
             json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"]
         )
+        prefixed = json.loads((folder / "tokenizer_config.json").read_bytes()).get("add_prefix_space")
+        self._prefix = " " if prefixed else ""
 
     def encode(self, text: str) -> list[int]:
         """With BOS if the model takes one. Special tokens in the text are recognised."""
-        _check_unicode(text)
+        _check_text(text)
         return self._encode(text, add_special_tokens=True)
 
     def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
         """The prompt for the assistant's next turn."""
         if not self.has_chat_template:
             raise GgmlcError("The model has no chat template.", "Give it a raw prompt, or compile it with a template.")
-        _check_unicode("".join(message["content"] for message in messages))
+        _check_text("".join(message["content"] for message in messages))
         try:
             prompt = self._genai.apply_chat_template(list(messages), add_generation_prompt=True)
         except RuntimeError as error:
@@ -43,13 +47,13 @@ class Tokenizer:
         return self._encode(prompt, add_special_tokens=False)  # the saved template writes BOS
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Without control tokens."""
+        """Without control tokens, or the space that `encode` put first."""
         tokens = [int(token) for token in ids]
         if not tokens:
             return ""
         with self._lock:
             text: str = self._genai.decode(tokens)
-        return text
+        return text.removeprefix(self._prefix)
 
     def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text of `ids` as they arrive, in whole characters.
@@ -75,13 +79,9 @@ class Tokenizer:
         return ids
 
 
-def _check_unicode(text: str) -> None:
-    """Python keeps the undecodable bytes of a command line as lone surrogates, which GenAI cannot take."""
+def _check_text(text: str) -> None:
+    if len(text) > MAX_PROMPT_SIZE:
+        raise GgmlcError(f"The prompt has over {MAX_PROMPT_SIZE:,} characters, which is the limit.", "Shorten it.")
+    # Python keeps the undecodable bytes of a command line as lone surrogates, which GenAI cannot take.
     if re.search(r"[\ud800-\udfff]", text):
         raise GgmlcError("The prompt is not valid Unicode.", "Give it as UTF-8.")
-
-
-def template_complaint(error: RuntimeError) -> str:
-    """The line of GenAI's error that says what went wrong, without its source location and its advice."""
-    _, found, complaint = str(error).partition("Minja's error: ")
-    return (complaint if found else str(error)).strip().partition("\n")[0]

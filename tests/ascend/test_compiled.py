@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
@@ -116,3 +117,13 @@ def test_an_om_that_the_runtime_rejects_is_reported(portable, tmp_path, with_lit
     (tmp_path / "other.om").write_bytes(om(b"of another model"))
     with pytest.raises(ggmlc.GgmlcError, match=r"MindSpore Lite failed.*npu-smi"):
         ggmlc.load(ggmlc.compile(portable, "ascend", om=tmp_path / "other.om"))
+
+
+def test_too_little_room_for_atc_is_reported_before_the_work(case_file, portable, tmp_path, monkeypatch, with_atc):
+    monkeypatch.setattr("ggmlc.artifact.staging._SPARE_ROOM", 0)
+    free = 2 * ggmlc.inspect(portable).size
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
+    ggmlc.compile(case_file("llama"), "ascend", tmp_path / "without", context=32)
+    for model, options in [(portable, {}), (case_file("llama"), {"output": tmp_path / "with", "context": 32})]:
+        with pytest.raises(ggmlc.GgmlcError, match="Free some space"):
+            ggmlc.compile(model, "ascend", soc="Ascend310P3", **options)

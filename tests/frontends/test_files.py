@@ -113,3 +113,17 @@ def test_hub_addresses(cli, hub, tmp_path):
         result = cli("inspect", address, env=environment)
         assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
         assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("https://hub.example/owner/repo/blob/main/a/b.gguf?download=true", "hf://owner/repo/a/b.gguf"),
+        ("https://hub.example/owner/repo", "hf://owner/repo"),
+        ("owner/repo:Q4_K_M", "hf://owner/repo:Q4_K_M"),
+        ("hf.co/owner/repo:Q8_0", "hf://owner/repo:Q8_0"),
+    ],
+)
+def test_a_pasted_link_gets_the_address_to_write(typed, meant):
+    with pytest.raises(GgmlcError, match=f"write '{meant}'"):
+        ggmlc.inspect(typed)

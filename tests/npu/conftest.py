@@ -31,7 +31,7 @@ def move_to(monkeypatch, tmp_path):
         monkeypatch.setattr(machine, "survey", lambda: found)
         monkeypatch.setattr(backends, "has_device", lambda device: bool(found.device))
 
-    monkeypatch.setenv("LOCALAPPDATA", str(tmp_path / "cache"))
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name, **_: tmp_path / "cache" / name)
     monkeypatch.setattr("ggmlc.compiler.template_fault", lambda folder: None)  # half of a tiny model's compile time
     move(BARE)
     return move

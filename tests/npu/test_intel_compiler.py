@@ -10,6 +10,7 @@ import ggmlc
 from ggmlc.artifact.manifest import Artifact
 from ggmlc.targets.openvino.npu.machine import PLATFORMS
 from tests.npu.support import WINE_PYTHON, compile_under_wine, deepened
+from tests.support.cases import TYPES
 from tests.support.tiny import Type
 
 pytestmark = [
@@ -36,9 +37,9 @@ def test_smollm2_compiles_to_a_small_blob(platform, smollm2, tmp_path):
     assert 1e6 < manifest.files["openvino_model.blob"].size < 0.2 * manifest.files["openvino_model.bin"].size
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt-oss", "qwen35", "MXFP4"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt-oss", "qwen35", "granite", "MXFP4", "Q4_K"])
 def test_what_the_3720_needs_written_otherwise(name, tmp_path):
-    deepened(name, 2, *[Type.Q4_0] * (name != "MXFP4")).write(tmp_path / "model.gguf")
+    deepened(name, 2, *[Type.Q4_0] * (name not in TYPES)).write(tmp_path / "model.gguf")
     built(tmp_path, "model.gguf", "-o", "out", "--platform", "meteor-lake", "--context", 128, "--prefill-chunk", 64)
 
 
@@ -47,6 +48,11 @@ def test_a_folder_from_linux_is_finished_and_still_runs_there(compiled, tmp_path
     assert built(tmp_path, "out", "--platform", "Lunar Lake").details["blob_platform"] == "4000"
     assert built(tmp_path, "out", "--platform", "5010").details["blob_platform"] == "5010"
     assert ggmlc.verify(tmp_path / "out").verdict == "match"
+
+
+def test_windows_leaves_arguments_as_they_were_typed(tmp_path):
+    (tmp_path / "$OS-a.gguf").touch()
+    assert "There is no file '$OS-*.gguf'" in compile_under_wine(tmp_path, "$OS-*.gguf").stderr
 
 
 COMPILE_STATIC = """

@@ -144,7 +144,7 @@ def test_the_fast_defaults_hold_at_far_positions(exported, name):
 
 def test_a_weightless_cache_is_reused_only_for_the_same_weights(case_file, tmp_path, monkeypatch):
     """The CPU stands in for the GPU."""
-    monkeypatch.setenv("LOCALAPPDATA", str(tmp_path / "home"))
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name, **_: tmp_path / "home" / name)
 
     def generated(name):
         artifact = ggmlc.compile(case_file(name), "gpu", tmp_path / "out", force=True)

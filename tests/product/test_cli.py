@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import xml.etree.ElementTree as ET
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -113,6 +114,24 @@ def test_a_template_that_does_not_run_is_reported_and_can_be_replaced(tmp_path):
     )
     artifact = ggmlc.compile(path, "cpu", tmp_path / "good", chat_template=template)
     assert (artifact.notes, (artifact.path / "chat_template.jinja").read_bytes()) == ((), TEMPLATE.encode())
+
+
+def test_text_past_the_limits_is_refused(cli, case_file, tmp_path):
+    (template := tmp_path / "long.jinja").write_text("messages" * 125_001)
+    with pytest.raises(ggmlc.GgmlcError, match="over 1,000,000 characters"):
+        ggmlc.export_ir(case_file("llama"), tmp_path / "out", chat_template=template)
+    model, prompt = ggmlc.load(ggmlc.export_ir(case_file("llama"), tmp_path / "out")), "x " * 4_000_001
+    with pytest.raises(ggmlc.GgmlcError, match="over 8,000,000 characters"):
+        model.generate(prompt)
+    assert "over 8,000,000 characters" in cli("run", "out", input=prompt).stderr
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_under_standard_output_is_one_error(case_file):
+    with Path("/dev/full").open("wb") as full:
+        command = [sys.executable, "-m", "ggmlc", "inspect", case_file("llama")]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (1, "error: No space left on device. Free some space.\n")
 
 
 def test_a_chat_remembers_until_told_not_to_and_outlives_a_long_message(case_file, tmp_path, monkeypatch, capsys):

@@ -65,6 +65,11 @@ def test_the_context_limits_prompt_and_answer(case_file, tmp_path):
         model.generate("x" * 16, raw=True)
 
 
+def test_no_larger_context_is_advised_past_the_trained_one(case_file, tmp_path):
+    with pytest.raises(GgmlcError, match=r"Shorten it\.$"):
+        ggmlc.load(ggmlc.export_ir(case_file("llama"), tmp_path / "out")).generate("x" * 5000)
+
+
 class Scripted:
     """A runner that always offers the same logits, and notes what it is fed."""
 

@@ -6,8 +6,8 @@ import pytest
 
 from ggmlc.errors import GgmlcError
 from ggmlc.ovir.library import genai
-from ggmlc.text.chat import template_fault
 from ggmlc.text.tokenizer import Tokenizer
+from ggmlc.text.trial import template_fault
 from tests.text.support import byte_level, saved
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -67,7 +67,7 @@ def test_a_sound_template_has_no_fault(tmp_path: Path) -> None:
         ("{% for %}", "GenAI reports 'Expected"),
         ("{{ ''.__class__.mro() }}", "GenAI reports"),
         ("Hello", "without the user's message"),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "crashes"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "crashed"),
         ("{% set n = namespace(s='x') %}{% for i in range(60) %}{% set n.s = n.s + n.s %}{% endfor %}", "memory"),
     ],
 )
@@ -78,4 +78,4 @@ def test_fault(template: str, fault: str, tmp_path: Path) -> None:
 
 def test_an_endless_template_is_stopped(tmp_path: Path) -> None:
     with_template("{% set r = range(9999) %}" + "{% for i in r %}" * 4 + "{% endfor %}" * 4, tmp_path)
-    assert template_fault(tmp_path, seconds=1) == "It does not finish within 1 seconds."
+    assert template_fault(tmp_path, seconds=2) == "GenAI's template engine did not finish within 2 seconds."

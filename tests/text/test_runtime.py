@@ -66,12 +66,21 @@ def test_streams_give_whole_characters(folder: Path) -> None:
     assert [len(piece) for piece in tokenizer.stream(ids)][:5] == [1] * 5
     assert "".join(tokenizer.stream(ids)) == text
     assert list(tokenizer.stream(ids[:2])) == ["\N{REPLACEMENT CHARACTER}"]
+    assert streamed_by_genai(folder, ids) == text
+
+
+def streamed_by_genai(folder: Path, ids: list[int]) -> str:
     pieces: list[str] = []
     streamer = genai.TextStreamer(genai.Tokenizer(folder), pieces.append)
     for token in ids:
         streamer.write(token)
     streamer.end()
-    assert "".join(pieces) == text
+    return "".join(pieces)
+
+
+def test_genai_streams_every_space_of_an_indented_line(tmp_path: Path) -> None:
+    text = "a\n    a\n a"
+    assert streamed_by_genai(tmp_path, saved(sentence_piece({"▁": 0, "▁a": 0}), tmp_path).encode(text)) == " " + text
 
 
 def test_a_stream_drops_only_the_space_that_was_prefixed(tmp_path: Path) -> None:

@@ -37,6 +37,11 @@ class AscendTarget(OnnxTarget):
         if options.om is not None:
             require_om(Path(options.om))
 
+    def scratch_size(self, size: int, options: Options) -> int:
+        if options.om:
+            return Path(options.om).stat().st_size
+        return 3 * size if options.soc and atc.find() else 0  # as ONNX, as the OM, and in the new bundle
+
     def write(self, lowered: Lowered, folder: Path, progress: Progress) -> Written:
         checksums, options = states.write_portable(lowered, folder, progress), lowered.options
         if options.om or (options.soc and atc.find()):
@@ -61,7 +66,6 @@ class AscendTarget(OnnxTarget):
         bundle, _, cache = _open(artifact)
         if not bundle.is_in(PORTABLE):
             return super().finish(artifact, options, folder, progress)
-        self.require_ready(options)
         return _compile(bundle, cache, artifact.manifest.limits, options, folder, progress)
 
     def describe(self, path: Path) -> dict[str, Any]:

@@ -116,7 +116,4 @@ TABLE.removed([ops.RotaryTable, ops.QueryTemperature], "GATHER from a table of p
 TABLE.removed([ops.CausalMask], "an input that the host fills")
 
 TABLE.unsupported(MIXTURE_OPS, "it has no mixtures of experts")
-TABLE.unsupported(
-    RECURRENT_OPS,
-    "it has no recurrent layers",
-)
+TABLE.unsupported(RECURRENT_OPS, "it has no recurrent layers")

@@ -56,10 +56,7 @@ def common_table(target: str) -> Table:
     table.removed([ops.RotaryTable, ops.QueryTemperature], "Gather from a table of positions")
     table.removed([ops.CausalMask], "a graph input")
     table.unsupported(MIXTURE_OPS, "it cannot route a mixture of experts")
-    table.unsupported(
-        RECURRENT_OPS,
-        "it cannot run recurrent layers",
-    )
+    table.unsupported(RECURRENT_OPS, "it cannot run recurrent layers")
     return table
 
 

@@ -1,18 +1,17 @@
 """An OpenVINO network under construction from an IR graph, and the phrases that lowerings share."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 
 from ggmlc.ir.node import Op
 from ggmlc.ir.types import Shape
+from ggmlc.once import Once
 from ggmlc.ovir.network import Network, Port
 from ggmlc.weights.datafile import DataFile
 from ggmlc.weights.form import Element, Part
 from ggmlc.weights.weight import Weight
 
-_T = TypeVar("_T")
 END = np.iinfo(np.int64).max
 
 
@@ -24,16 +23,10 @@ class Builder(Network):
     def __init__(self, name: str, data: DataFile) -> None:
         super().__init__(name, data)
         self.ports: dict[Op, Port] = {}
-        self._shared: dict[Hashable, Any] = {}
+        self.once = Once()
 
     def __getitem__(self, node: Op) -> Port:
         return self.ports[node]
-
-    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
-        if key not in self._shared:
-            self._shared[key] = make()
-        shared: _T = self._shared[key]
-        return shared
 
     def ints(self, value: int | Sequence[int]) -> Port:
         return self.constant(value, np.int64)

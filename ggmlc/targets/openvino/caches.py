@@ -1,16 +1,16 @@
 """What a device's compiler made on an earlier load. It is kept outside the artefact, which may be read-only."""
 
-import os
 from pathlib import Path
 
 import msgspec
+import platformdirs
 from xxhash import xxh3_128_hexdigest
 
 from ggmlc.artifact.manifest import Artifact
 
 
 def user_cache() -> Path:
-    return Path(os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ggmlc"
+    return platformdirs.user_cache_path("ggmlc", appauthor=False, opinion=False)
 
 
 def weightless_cache(artifact: Artifact) -> dict[str, str]:

@@ -47,6 +47,9 @@ class QnnTarget(Target):
         _known_soc(options.soc)
         hexagon.require_installed()
 
+    def scratch_size(self, size: int, options: Options) -> int:
+        return size if options.share_weights else size // 2  # the weights once, as ONNX
+
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
         assert limits.prefill_chunk
         TABLE.validate(graph, Support.NATIVE, Support.DECOMPOSED)

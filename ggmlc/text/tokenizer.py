@@ -1,8 +1,11 @@
 """An artefact's tokenizer."""
 
 import json
+import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from threading import Lock
 
@@ -12,6 +15,7 @@ from ggmlc.text.chat import template_complaint
 
 MAX_PROMPT_SIZE = 8_000_000  # characters: about two million tokens
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_STDERR, _STDERR_LOCK = 2, Lock()
 
 
 class Tokenizer:
@@ -20,6 +24,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._genai = genai.Tokenizer(folder)
         self._lock = Lock()  # GenAI keeps the options of its calls in a map that it does not guard
+        self._template_probed = False
         self.has_chat_template = bool(self._genai.chat_template)
         self.stop_tokens: tuple[int, ...] = tuple(
             json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"]
@@ -38,7 +43,10 @@ class Tokenizer:
             raise GgmlcError("The model has no chat template.", "Give it a raw prompt, or compile it with a template.")
         _check_text("".join(message["content"] for message in messages))
         try:
-            prompt = self._genai.apply_chat_template(list(messages), add_generation_prompt=True)
+            # GenAI probes a template before its first use, and prints its failures with the template's raw text.
+            with nullcontext() if self._template_probed else _stderr_discarded():
+                prompt = self._genai.apply_chat_template(list(messages), add_generation_prompt=True)
+            self._template_probed = True
         except RuntimeError as error:
             raise GgmlcError(
                 f"The chat template fails with {quoted(template_complaint(error), 200)}.",
@@ -85,3 +93,16 @@ def _check_text(text: str) -> None:
     # Python keeps the undecodable bytes of a command line as lone surrogates, which GenAI cannot take.
     if re.search(r"[\ud800-\udfff]", text):
         raise GgmlcError("The prompt is not valid Unicode.", "Give it as UTF-8.")
+
+
+@contextmanager
+def _stderr_discarded() -> Iterator[None]:
+    if sys.__stderr__ is None:  # a program without a console
+        yield
+        return
+    with _STDERR_LOCK, Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(_STDERR), "wb") as original:
+        os.dup2(nowhere.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), _STDERR)

@@ -56,6 +56,15 @@ def test_a_refused_chat_says_why(tmp_path: Path) -> None:
         with_template("{{ raise_exception('Roles must alternate') }}", tmp_path).encode_chat(CHAT)
 
 
+def test_a_template_cannot_write_to_the_terminal(tmp_path: Path, capfd: pytest.CaptureFixture[str]) -> None:
+    probed = "{% for m in messages if 'tool_name' in m.content %}{{ raise_exception('\x1b[2J') }}{% endfor %}"
+    tokenizer = with_template(probed + TURNS, tmp_path)
+    assert tokenizer.encode_chat(CHAT) == tokenizer.encode_chat(CHAT)
+    assert capfd.readouterr().err == ""
+    genai.Tokenizer(tmp_path).apply_chat_template(CHAT, True)
+    assert "\x1b[2J" in capfd.readouterr().err
+
+
 def test_a_sound_template_has_no_fault(tmp_path: Path) -> None:
     with_template(TURNS, tmp_path)
     assert template_fault(tmp_path) is None

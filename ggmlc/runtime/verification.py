@@ -88,7 +88,7 @@ def verify(
     elif choices and not _are_likeliest(
         choices, actual[[len(prompt) - 1 for prompt in prompts]], model.backend.tolerance
     ):
-        divergence = "OpenVINO GenAI, which picks other tokens than the graph"
+        divergence = "OpenVINO GenAI's pipeline"
     else:
         verdict = "match" if manifest.weights.exact else "lossy"
     return Verification(verdict, checked, comparison, divergence, notes)

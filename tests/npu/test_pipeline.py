@@ -129,3 +129,21 @@ def test_smollm2(kind, smollm2, tmp_path):
     assert divergence < 1e-3
     pipeline = genai.LLMPipeline(artifact.path, "NPU", NPUW_DEVICES="CPU", **read_config(artifact))
     assert "Paris" in pipeline.generate("What is the capital of France?", max_new_tokens=12)
+
+
+@pytest.mark.parametrize(("name", "layers"), [("llama", 2), ("llama", 8), ("gemma3", 6), ("gemma4", 4), ("qwen35", 4)])
+def test_in_genai_alone_a_lone_token_sees_nothing_of_the_last_text(compiled, name, layers):
+    model = ggmlc.load(artifact := compiled(deepened(name, layers), context=64, prefill_chunk=8))
+    pipeline = genai.LLMPipeline(artifact.path, "NPU", **model.backend.pipeline_properties(None))
+
+    def answer(prompt):
+        result = pipeline.generate(ov.Tensor(np.array([prompt])), max_new_tokens=8, ignore_eos=True)
+        return result.tokens[0], result.scores[0]
+
+    for token in TOKENS[:3]:
+        answer(TOKENS[:12])
+        first = answer([token])
+        answer(TOKENS[5:])
+        assert answer([token]) == answer([token]) == first
+        logits = model.logits([token, *first[0]])[:-1]
+        assert (logits.max(1) - logits[range(8), first[0]]).max() < 0.2 * logits.std()  # near ties, in bfloat16

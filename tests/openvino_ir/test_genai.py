@@ -18,9 +18,9 @@ def likeliest(model, prompt, answer):
     return model.logits(prompt + answer)[len(prompt) - 1 : -1].argmax(1).tolist()
 
 
-def assert_continues_a_padded_batch(folder, device="CPU", **properties):
+def assert_continues_a_padded_batch(folder, **properties):
     model, prompts = ggmlc.load(folder), [cases.TOKENS[:12], cases.TOKENS[17:]]
-    pipeline = genai.LLMPipeline(folder, device, **PRECISE_CPU, **properties)
+    pipeline = genai.LLMPipeline(folder, "CPU", **PRECISE_CPU, **properties)
     ids, mask = np.zeros((2, 2, 12), np.int64)
     for row, prompt in enumerate(prompts):
         ids[row, -len(prompt) :], mask[row, -len(prompt) :] = prompt, 1
@@ -38,9 +38,12 @@ def test_a_padded_batch(exported, name, backend):
     assert_continues_a_padded_batch(exported(name), **choice)
 
 
+@pytest.mark.parametrize("name", ["Q4_K", "gemma3", "qwen35"])
 @pytest.mark.parametrize("target", ["gpu", "npu"])
-def test_another_devices_folder_on_the_cpu(case_file, tmp_path, target):
-    assert_continues_a_padded_batch(ggmlc.compile(case_file("Q4_K"), target, tmp_path / "out").path)
+def test_another_devices_folder_on_the_cpu(case_file, tmp_path, target, name):
+    folder = ggmlc.compile(case_file(name), target, tmp_path / "out").path
+    assert_continues_a_padded_batch(folder)
+    assert_continues_a_padded_batch(folder, ATTENTION_BACKEND="SDPA")
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma4", "gpt-oss", "qwen35", "Q4_K"])

@@ -78,7 +78,7 @@ def served(folder):
                     if "AVAILABLE" in request("GET", "/v1/config"):
                         break
                 time.sleep(0.1)
-            yield lambda **body: request("POST", "/v3/chat/completions", model="m", temperature=0, **body)
+            yield lambda api="chat/completions", **body: request("POST", f"/v3/{api}", model="m", temperature=0, **body)
         finally:
             server.kill()
 
@@ -118,4 +118,7 @@ def test_the_server_answers_with_smollm2(smollm2, tmp_path, target):
         add_properties(folder, {"NPUW_DEVICES": "CPU"})
     with served(folder) as chat:
         assert "Paris" in chat(messages=[{"role": "user", "content": "What is the capital of France?"}], max_tokens=12)
+        lone = json.loads(chat("completions", prompt="Hello", max_tokens=12))["choices"]
+        chat("completions", prompt="Once upon a time", max_tokens=12)
+        assert json.loads(chat("completions", prompt="Hello", max_tokens=12))["choices"] == lone
         assert "exceeds" in chat(messages=[{"role": "user", "content": "Hello. " * 9000}])

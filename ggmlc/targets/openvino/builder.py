@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ggmlc.ir.node import Op
+from ggmlc.ir.ops import Input
 from ggmlc.ir.types import Shape
 from ggmlc.once import Once
 from ggmlc.ovir.network import Network, Port
@@ -27,6 +28,9 @@ class Builder(Network):
 
     def __getitem__(self, node: Op) -> Port:
         return self.ports[node]
+
+    def input(self, name: str) -> Port:
+        return next(port for node, port in self.ports.items() if isinstance(node, Input) and node.name == name)
 
     def ints(self, value: int | Sequence[int]) -> Port:
         return self.constant(value, np.int64)

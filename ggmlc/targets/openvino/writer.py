@@ -1,6 +1,6 @@
 """Turns legal graphs into OpenVINO networks over one weights file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,10 +35,21 @@ class Networks:
 
     @classmethod
     def build(
-        cls, graphs: Mapping[str, Graph], stateful: bool, table: OpTable[Builder, network.Port] = TABLE
+        cls,
+        graphs: Mapping[str, Graph],
+        stateful: bool,
+        table: OpTable[Builder, network.Port] = TABLE,
+        adjust_inputs: Callable[[Builder, Graph], None] = lambda net, graph: None,
     ) -> "Networks":
         data = DataFile()
-        return cls({name: _build(Builder(name, data), graph, stateful, table) for name, graph in graphs.items()}, data)
+        builders = {name: Builder(name, data) for name in graphs}
+        for net, graph in zip(builders.values(), graphs.values(), strict=True):
+            net.runtime_info["runtime_options"] = _RUNTIME_OPTIONS
+            if stateful:
+                _read_state(net, graph)
+            adjust_inputs(net, graph)
+            _lower(net, graph, stateful, table)
+        return cls(builders, data)
 
     def write(self, folder: Path, progress: Progress) -> dict[str, Checksum]:
         for name, builder in self.builders.items():
@@ -61,10 +72,7 @@ def _token_inputs(graph: Graph) -> dict[str, TensorType]:
     return {IDS: graph.inputs[IDS].type, PRESENT: graph.inputs[PRESENT].type, POSITIONS: graph.inputs[IDS].type}
 
 
-def _build(net: Builder, graph: Graph, stateful: bool, table: OpTable[Builder, network.Port]) -> Builder:
-    net.runtime_info["runtime_options"] = _RUNTIME_OPTIONS
-    if stateful:
-        _read_state(net, graph)
+def _lower(net: Builder, graph: Graph, stateful: bool, table: OpTable[Builder, network.Port]) -> None:
     for node in (*graph.inputs.values(), *graph.nodes):
         if node not in net.ports:
             net.ports[node] = table.lower(net, node)
@@ -76,7 +84,6 @@ def _build(net: Builder, graph: Graph, stateful: bool, table: OpTable[Builder, n
             net.op("Assign", 6, net[node], variable_id=variables[name])
         else:
             net.result(name, net[node])
-    return net
 
 
 def _read_state(net: Builder, graph: Graph) -> None:

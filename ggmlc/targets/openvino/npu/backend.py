@@ -34,7 +34,7 @@ def open_backend(artifact: Artifact) -> Backend:
 
 
 def _padded(token: int) -> tuple[Array, Array]:
-    """Ids and their mask. The pipeline takes a lone token for the next of the last text, so a prompt needs two."""
+    """Ids and their mask. In an artefact of ggmlc 0.1, a prompt of one token would see the last text."""
     return np.array([[token, token]], np.int64), np.array([[0, 1]], np.int64)
 
 

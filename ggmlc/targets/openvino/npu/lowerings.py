@@ -66,7 +66,7 @@ def _history_after_padding(net: Builder, op: ops.ConvolutionStep) -> Port:
     joined = recurrent.history_and_inputs(net, op)
 
     def order() -> Port:
-        present = next(port for node, port in net.ports.items() if isinstance(node, ops.Input) and node.name == PRESENT)
+        present = net.input(PRESENT)
         tokens = net.length(net[op.x], [2])
         padding = net.binary("Subtract", tokens, net.sum(net.slice(present, 1, net.op("Negative", 1, tokens)), 1, True))
         slots = net.op("Range", 4, net.ints(0), net.length(joined, 2), net.ints(1), output_type="i64")

@@ -18,6 +18,7 @@ from ggmlc.targets.base import Plan, Progress, Target, Written
 from ggmlc.targets.openvino.head import hide_summed_head
 from ggmlc.targets.openvino.npu import machine, pipeline
 from ggmlc.targets.openvino.npu.blobs import BLOB_FILE, INPUT_FILES, MODEL_FILE, UNFIT_FOR, own_blob, require_fit, stamp
+from ggmlc.targets.openvino.npu.isolation import forget_last_text
 from ggmlc.targets.openvino.npu.lowerings import TABLE
 from ggmlc.targets.openvino.npu.passes import hold_state_over_padding, run_all_experts, unshare_gains
 from ggmlc.targets.openvino.npu.weights import NO_4_BIT_LOOKUP, is_4_bit_lookup, look_up_bytes, storage
@@ -53,7 +54,7 @@ class NpuTarget(Target):
             [split_offsets, *passes, hide_summed_head, TABLE.legalize],
             storage(graph, partial(_platform, options)),
         )
-        networks = Networks.build({MODEL: legal}, stateful=True, table=TABLE)
+        networks = Networks.build({MODEL: legal}, stateful=True, table=TABLE, adjust_inputs=forget_last_text)
         properties = pipeline.properties_for(legal, limits)
         unfit = any(map(is_4_bit_lookup, legal.nodes))
         hints = [_ALL_EXPERTS] if any(isinstance(node, ops.ExpertLinear) for node in graph.nodes) else []

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 import time
 from functools import partial
@@ -92,7 +93,9 @@ def compile(
     folder: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="[default: MODEL-TARGET]")] = None,
     force: Force = False,
     weights: Weights = "exact",
-    context: Annotated[int | None, _tokens("Tokens of prompt and answer. [default: 2048; all for cpu and gpu]")] = None,
+    context: Annotated[
+        int | None, _tokens("Tokens of prompt and answer. [default: 2048; ascend 8192; cpu, gpu all]")
+    ] = None,
     prompt_limit: Annotated[int | None, _tokens("Tokens of the context that a prompt may take.")] = None,
     prefill_chunk: PrefillChunk = None,
     lora: Lora = None,
@@ -177,7 +180,9 @@ def export_ir(
         print(exported, end="")
 
 
-@app.command(epilog=_examples("inspect model.gguf", "inspect model.gguf --target npu", "inspect model-npu --json"))
+@app.command(
+    epilog=_examples("inspect model.gguf", "inspect model.gguf --target npu --context 8192", "inspect model-npu --json")
+)
 def inspect(
     path: Annotated[str, Argument(help="A GGUF file, an artefact folder or a .mindir bundle.")],
     json: Json = False,
@@ -185,15 +190,16 @@ def inspect(
     target: Annotated[
         str | None, _choice("target", DEVICE_NAMES, "--target", "-t", help="Show what it makes of the model.")
     ] = None,
+    context: Annotated[int | None, _tokens("Count the memory for a context this long.")] = None,
 ) -> None:
     """Describe a model or an artefact, and say whether it compiles."""
-    report = ggmlc.inspect(path, tensors=tensors, target=target)
+    report = ggmlc.inspect(path, tensors=tensors, target=target, context=context)
     if json:
         _print_json(report)
     else:
         from ggmlc.terminal.reports import print_report
 
-        print_report(report)
+        print_report(report, context)
 
 
 @app.command(
@@ -201,9 +207,11 @@ def inspect(
         "run model-npu    # chat",
         'run model-npu --prompt "Why is the sky blue?"',
         "run model-cpu --prompt-lookup < letter.txt",
-    )
+    ),
+    context_settings={"allow_extra_args": True},
 )
 def run(
+    context: typer.Context,
     artefact: ArtefactArgument,
     prompt: Annotated[str | None, Option("--prompt", "-p", help="Without it: chat, or read a piped prompt.")] = None,
     max_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest answer.")] = 4096,
@@ -214,10 +222,14 @@ def run(
     draft: Annotated[Path | None, Option(metavar="DIR", help="A smaller model's artefact, to guess tokens.")] = None,
 ) -> None:
     """Answer a prompt, or chat."""
-    from ggmlc.terminal.chat import answer, chat
+    from ggmlc.terminal.chat import answer, chat, typed_messages
 
+    if context.args:
+        context.fail(f"Give the prompt as an option: {output.command('--prompt', ' '.join(context.args))}")
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
         prompt = _piped_prompt(raw)
+    elif sys.stderr.isatty() and not sys.stdin.isatty():
+        output.note("Standard input is not read, because --prompt is given. Pipe the question along with the text.")
     model = ggmlc.load(artefact, draft=draft, prompt_lookup=prompt_lookup)
     for note in model.notes:
         output.note(note)
@@ -225,9 +237,9 @@ def run(
         output.note("The model has no chat template, so it will continue the text.")
     generate = partial(model.generate, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw)
     if prompt is None:
-        chat(generate, remembers=not raw and model.tokenizer.has_chat_template)
+        chat(generate, typed_messages(), max_tokens, remembers=not raw and model.tokenizer.has_chat_template)
     else:
-        answer(generate, prompt)
+        answer(generate, prompt, max_tokens)
 
 
 def _piped_prompt(raw: bool) -> str:
@@ -262,6 +274,9 @@ def verify(
 
 def main() -> None:
     gc.set_threshold(100_000)  # imports and tracing make many objects and no garbage
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed, as under a service manager
+            setattr(sys, name, Path(os.devnull).open("r+", encoding="utf-8"))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -82,6 +82,8 @@ def build(
         )
         manifest.save(folder)
     notes = [f"The chat template does not run. {fault} {TEMPLATE_ADVICE}"] if fault else []
+    if (options.prompt_limit or 0) > source.limits.context:
+        notes.append(f"The context holds a prompt to {source.limits.context:,} tokens. For more, raise --context too.")
     return Artifact(output, manifest, (*written.notes, *notes))
 
 

@@ -19,7 +19,7 @@ from ggmlc.frontends.vocabulary import read_vocabulary
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.types import BATCH, PAST, bind
 from ggmlc.options import Options
-from ggmlc.source import model_name, parameter_count, require_token_count
+from ggmlc.source import model_name, parameter_count, require_token_count, require_trained_for
 from ggmlc.targets import DEVICE_NAMES, choose, get_target
 from ggmlc.targets.base import Target
 from ggmlc.weights.weight import StoredWeight
@@ -107,16 +107,18 @@ class ArtifactReport(Struct, tag="artifact", tag_field="kind"):
 
 @system_errors()
 def inspect(
-    path: str | PathLike[str], *, tensors: bool = False, target: str | None = None
+    path: str | PathLike[str], *, tensors: bool = False, target: str | None = None, context: int | None = None
 ) -> FileReport | ArtifactReport:
     """Describe a GGUF file or an artefact. A sound file that cannot be compiled is described too, with the reasons."""
     chosen = get_target(choose(target, DEVICE_NAMES, "target")) if target else None
     location = local_path(path)
     if location.is_dir() or location.suffix == ".mindir":
-        if chosen or tensors:
-            raise GgmlcError("--target and --tensors apply to a GGUF file.", "Leave them out for an artefact.")
+        if chosen or tensors or context:
+            raise GgmlcError(
+                "--target, --context and --tensors apply to a GGUF file.", "Leave them out for an artefact."
+            )
         return _inspect_artifact(location)
-    return _inspect_file(open_model(location), tensors, chosen)
+    return _inspect_file(open_model(location), tensors, chosen, Options(context=context))
 
 
 def _inspect_artifact(path: Path) -> ArtifactReport:
@@ -127,7 +129,7 @@ def _inspect_artifact(path: Path) -> ArtifactReport:
     return ArtifactReport(artifact.manifest, artifact.size, contents)
 
 
-def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None) -> FileReport:
+def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None, options: Options) -> FileReport:
     blockers: list[str] = []
 
     def attempt(step: Callable[[], _T]) -> _T | None:
@@ -148,9 +150,10 @@ def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None) ->
         require_token_count(file, graph, vocabulary)
     memory, report, notes = None, None, []
     if config and graph:
+        require_trained_for(file, config, options.context)
         planner = target or get_target("cpu")
-        limits = planner.limits(Options(), config.trained_context)
-        plan = attempt(lambda: planner.plan(graph, Options(), limits))
+        limits = planner.limits(options, config.trained_context)
+        plan = attempt(lambda: planner.plan(graph, options, limits))
         if plan:
             memory = Memory(plan.size, *_cache_sizes(graph))
             notes = [note for note in [plan.growth_note(file.size)] if note]

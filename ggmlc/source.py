@@ -27,11 +27,7 @@ class SourceModel:
     @classmethod
     def read(cls, file: ModelFile, lora: ModelFile | None, target: Target, options: Options) -> "SourceModel":
         config = read_config(file)
-        if options.context and options.context > config.trained_context:
-            raise GgmlcError(
-                f"{file.name} was trained on {config.trained_context:,} tokens, and would answer badly past them.",
-                f"Give a --context of at most {config.trained_context}.",
-            )
+        require_trained_for(file, config, options.context)
         limits = target.limits(options, config.trained_context)
         graph, vocabulary = trace(file, limits.context, lora), read_vocabulary(file.metadata)
         require_token_count(file, graph, vocabulary)
@@ -46,6 +42,14 @@ class SourceModel:
             self.vocabulary.size,
             len(config.layers),
             config.trained_context,
+        )
+
+
+def require_trained_for(file: ModelFile, config: Config, context: int | None) -> None:
+    if context and context > config.trained_context:
+        raise GgmlcError(
+            f"{file.name} was trained on {config.trained_context:,} tokens, and would answer badly past them.",
+            f"Give a --context of at most {config.trained_context}.",
         )
 
 

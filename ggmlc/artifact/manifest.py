@@ -134,9 +134,10 @@ class Artifact:
     def open(cls, path: Path) -> "Artifact":
         file, name = path / MANIFEST, quoted(str(path), 300)
         if path.is_file():
-            raise GgmlcError(
-                f"{name} is a file, not an artefact's folder.", "For a GGUF file, run `ggmlc compile` first."
+            next_step = (
+                "Run `ggmlc compile` on it first." if path.suffix.lower() == ".gguf" else "Give the folder, unpacked."
             )
+            raise GgmlcError(f"{name} is a file, not an artefact's folder.", next_step)
         if not path.is_dir():
             raise GgmlcError(f"There is no folder {name}.", "Check the path.")
         if not file.is_file():

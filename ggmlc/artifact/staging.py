@@ -26,9 +26,14 @@ def staged(destination: Path, require_replaceable: Callable[[Path], None], size:
     """Yields the path to create. `require_replaceable` judges a destination that exists, before and after the work."""
     destination = destination.resolve()
     absent_parents = [parent for parent in destination.parents if not parent.exists()]
-    destination.parent.mkdir(parents=True, exist_ok=True)
     work = destination.with_name(_prefix(destination) + os.urandom(_SUFFIX_DIGITS // 2).hex())
-    work.mkdir()
+    try:
+        work.mkdir(parents=True)
+    except OSError as error:
+        raise GgmlcError(
+            f"Nothing can be written in {quoted(str(destination.parent), 300)}: {error.strerror}.",
+            "Choose another --output.",
+        ) from error
     try:
         with FileLock(work / "lock"):
             if not _clear_leftovers(destination, keep=work):

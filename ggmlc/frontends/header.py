@@ -175,6 +175,10 @@ def _not_gguf(path: Path, start: bytes) -> GgmlcError:
         what, next_step = "a web page, not the model", "Use the file's download link (/resolve/, not /blob/)."
     elif start[:4] in (b"lmgg", b"fmgg", b"tjgg", b"algg"):
         what, next_step = "in the old GGML format", "Download a GGUF file of the model."
+    elif start.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        what, next_step = "an archive, not a GGUF file", "Unpack it; for a PyTorch checkpoint, get a GGUF file instead."
+    elif path.with_name("openvino_tokenizer.xml").exists():
+        what, next_step = "part of a compiled model", "Give its folder, or the GGUF file."
     elif start[8:10] == b'{"':
         what, next_step = "a safetensors file", convert
     else:

@@ -25,6 +25,7 @@ from ggmlc.text.trial import template_fault
 from ggmlc.units import byte_size
 
 DEFAULT_MAX_TOKENS = 4096
+_LEAST_TEMPERATURE = 1e-6  # below it only the likeliest token has a chance, and dividing by it overflows
 
 
 @system_errors()
@@ -98,8 +99,14 @@ class Model:
         raw: bool = False,
     ) -> Generation:
         """Answer a question, or messages of `role` and `content`. With `raw`, or no template, continue a text."""
-        if max_tokens < 1 or not 0 <= temperature < math.inf:
-            raise GgmlcError("--max-tokens must be positive, and --temperature not negative.", "Correct them.")
+        if max_tokens < 1:
+            raise GgmlcError(f"--max-tokens is {max_tokens}.", "Give at least 1.")
+        if not 0 <= temperature < math.inf:
+            raise GgmlcError(f"--temperature is {temperature}.", "Give 0, or a positive number such as 0.7.")
+        if temperature < _LEAST_TEMPERATURE:
+            temperature = 0.0
+        if not prompt and not raw:  # a model that takes BOS can continue an empty text
+            raise GgmlcError("The prompt is empty.", "Give a text or a message.")
         if isinstance(prompt, str) and (raw or not self.tokenizer.has_chat_template):
             ids = before = self._checked(self.tokenizer.encode(prompt))
         else:

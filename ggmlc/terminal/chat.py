@@ -1,7 +1,8 @@
 """Streams answers to the terminal, and holds a conversation."""
 
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
 from ggmlc.errors import GgmlcError
@@ -10,37 +11,49 @@ from ggmlc.terminal import output
 
 Generate = Callable[[str | Sequence[dict[str, str]]], Generation]
 
+_HELP = "Type or paste a message. /new starts afresh, /exit or Ctrl-D leaves, and Ctrl-C stops an answer."
 
-def answer(generate: Generate, prompt: str | Sequence[dict[str, str]]) -> str:
+
+def answer(generate: Generate, prompt: str | Sequence[dict[str, str]], max_tokens: int) -> str:
     with closing(generate(prompt)) as generation:
         for piece in generation:
             print(output.safe(piece), end="", flush=True)
     print()
     if generation.finish_reason == "length" and sys.stderr.isatty():
-        output.note(f"Stopped at the limit, after {len(generation.tokens):,} tokens.")
+        count = len(generation.tokens)
+        reason = "at --max-tokens" if count == max_tokens else "because the context is full"
+        output.note(f"Stopped after {count:,} tokens, {reason}.")
     return str(generation)
 
 
-def chat(generate: Generate, remembers: bool) -> None:
+def typed_messages() -> Iterator[str]:
+    """A paste of several lines is one message. Ctrl-C drops what has been typed."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    session: PromptSession[str] = PromptSession("> ", output=create_output(sys.stderr))
+    with suppress(EOFError):
+        while True:
+            with suppress(KeyboardInterrupt):
+                yield session.prompt()
+
+
+def chat(generate: Generate, lines: Iterable[str], max_tokens: int, remembers: bool) -> None:
     """Without a chat template, each line is a text of its own to continue."""
-    with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` line editing, which Windows has built in)
-    print("Type a message. /new starts afresh, /exit leaves, and Ctrl-C stops an answer.", file=sys.stderr)
+    output.note(_HELP)
     messages: list[dict[str, str]] = []
-    while True:
-        try:
-            line = input("> ").strip()
-        except (EOFError, KeyboardInterrupt):
-            print()
-            return
-        if line == "/exit":
+    for line in filter(None, map(str.strip, lines)):
+        if line in ("/exit", "/quit", "/bye"):
             return
         if line == "/new":
             messages = []
-        elif line:
+        elif re.fullmatch(r"/(\w+|\?)", line):
+            output.note(_HELP)
+        else:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": answer(generate, asked if remembers else line)}]
+                reply = answer(generate, asked if remembers else line, max_tokens)
+                messages = [*asked, {"role": "assistant", "content": reply}]
             except KeyboardInterrupt:
                 print()
             except GgmlcError as error:

@@ -3,8 +3,10 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import textwrap
 from typing import TextIO
 
 import typer
@@ -22,13 +24,24 @@ def one_line(text: str) -> str:
     return safe(text).replace("\n", "\\n")
 
 
-def _labelled(label: str, colour: str, text: str, stream: TextIO) -> None:
-    coloured = stream.isatty() and not os.environ.get("NO_COLOR")
-    typer.echo(f"{typer.style(label, fg=colour, bold=True) if coloured else label} {safe(text)}", file=stream)
+def _labelled(label: str, colour: str, text: str, stream: TextIO, prose: bool = True) -> None:
+    text = safe(text)
+    if stream.isatty():
+        if prose:  # the terminal itself would break words and options in two
+            text = _wrapped(text, indent=len(label) + 1)
+        if not os.environ.get("NO_COLOR"):
+            label = typer.style(label, fg=colour, bold=True)
+    typer.echo(f"{label} {text}", file=stream)
 
 
-def result(label: str, text: str) -> None:
-    _labelled(label, "green", text, sys.stdout)
+def _wrapped(text: str, indent: int) -> str:
+    width = max(shutil.get_terminal_size().columns - indent, 1)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, text.splitlines())).replace("\n", "\n" + " " * indent)
+
+
+def result(label: str, text: str, prose: bool = False) -> None:
+    _labelled(label, "green", text, sys.stdout, prose)
 
 
 def note(text: str) -> None:

@@ -15,11 +15,12 @@ _EXAMPLE_CONTEXT = 4096
 _PORTS_SHOWN = 6
 
 
-def print_report(report: FileReport | ArtifactReport) -> None:
+def print_report(report: FileReport | ArtifactReport, context: int | None = None) -> None:
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # a script reads whole lines
-    for index, table in enumerate(_file_tables(report) if isinstance(report, FileReport) else _artifact_tables(report)):
+    tables = _file_tables(report, context) if isinstance(report, FileReport) else _artifact_tables(report)
+    for index, table in enumerate(tables):
         if index:
             console.line()
         with console.capture() as captured:
@@ -36,7 +37,7 @@ def _table(rows: Iterable[Sequence[object]], *headers: str) -> Table:
     return table
 
 
-def _file_tables(report: FileReport) -> list[Table]:
+def _file_tables(report: FileReport, context: int | None) -> list[Table]:
     parts = f" in {report.parts} parts" if report.parts > 1 else ""
     shape = f", {report.layers} layers, trained on {report.trained_context:,} tokens" if report.layers else ""
     facts = [
@@ -49,8 +50,8 @@ def _file_tables(report: FileReport) -> list[Table]:
         template = "a chat template" if tokenizer.has_chat_template else "no chat template"
         facts.append(("Tokenizer", f"{tokenizer.kind}, {tokenizer.tokens:,} tokens, {template}"))
     if memory := report.memory:
-        context = report.target.context if report.target else report.trained_context or _EXAMPLE_CONTEXT
-        context = min(context, _EXAMPLE_CONTEXT)
+        longest = report.target.context if report.target else report.trained_context or _EXAMPLE_CONTEXT
+        context = context or min(longest, _EXAMPLE_CONTEXT)
         cache = byte_size(memory.recurrent_state + context * memory.cache_per_token)
         facts.append(("Memory", f"{byte_size(memory.weights)} of weights, {cache} of cache for {context:,} tokens"))
     facts += [("Note", note) for note in report.notes]

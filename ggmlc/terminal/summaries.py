@@ -23,7 +23,7 @@ def print_artifact(artifact: Artifact, seconds: float) -> None:
     output.result("Context", f"{manifest.limits.context:,} tokens{limit}")
     argument = output.command(f"./{path}" if path.startswith("-") else path)
     for note in artifact.notes:
-        output.result("Note   ", note.replace(OWN_FOLDER, argument))
+        output.result("Note   ", note.replace(OWN_FOLDER, argument), prose=OWN_FOLDER not in note)
     output.result("Run it ", f"ggmlc run {argument}")
 
 

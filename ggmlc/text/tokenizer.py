@@ -9,6 +9,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from threading import Lock
 
+import msgspec
+
 from ggmlc.errors import GgmlcError, quoted
 from ggmlc.ovir.library import genai
 from ggmlc.text.chat import template_complaint
@@ -16,6 +18,11 @@ from ggmlc.text.chat import template_complaint
 MAX_PROMPT_SIZE = 8_000_000  # characters: about two million tokens
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _STDERR, _STDERR_LOCK = 2, Lock()
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str
 
 
 class Tokenizer:
@@ -41,7 +48,13 @@ class Tokenizer:
         """The prompt for the assistant's next turn."""
         if not self.has_chat_template:
             raise GgmlcError("The model has no chat template.", "Give it a raw prompt, or compile it with a template.")
-        _check_text("".join(message["content"] for message in messages))
+        try:
+            checked = msgspec.convert(list(messages), list[_Message])
+        except msgspec.ValidationError as error:
+            raise GgmlcError(
+                f"The messages are malformed: {error}.", 'Give a list like [{"role": "user", "content": "Hello"}].'
+            ) from None
+        _check_text("".join(message.role + message.content for message in checked))
         try:
             # GenAI probes a template before its first use, and prints its failures with the template's raw text.
             with nullcontext() if self._template_probed else _stderr_discarded():

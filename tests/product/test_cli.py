@@ -1,16 +1,20 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
 from typer.testing import CliRunner
 
 import ggmlc
 from ggmlc.cli import app
-from ggmlc.terminal.chat import chat
+from ggmlc.terminal import output
+from ggmlc.terminal.chat import chat, typed_messages
 from tests.support import cases
 from tests.support.tiny import TEMPLATE, Type
 
@@ -134,13 +138,56 @@ def test_a_full_disk_under_standard_output_is_one_error(case_file):
     assert (result.returncode, result.stderr) == (1, "error: No space left on device. Free some space.\n")
 
 
-def test_a_chat_remembers_until_told_not_to_and_outlives_a_long_message(case_file, tmp_path, monkeypatch, capsys):
+def test_a_chat_remembers_until_told_not_to_and_outlives_a_long_message(case_file, tmp_path, capsys):
     model, asked = ggmlc.load(ggmlc.compile(case_file("llama"), "cpu", tmp_path / "out", context=200)), []
-    lines = iter(["one", "x" * 300, "two", "/new", "three", "/exit"])
-    monkeypatch.setattr("builtins.input", lambda _: next(lines))
-    chat(lambda messages: asked.append(len(messages)) or model.generate(messages, max_tokens=3), remembers=True)
+    lines = ["one", "x" * 300, "/help", " ", "two", "/new", "three", "/exit", "four"]
+    chat(
+        lambda messages: asked.append(len(messages)) or model.generate(messages, max_tokens=3), lines, 3, remembers=True
+    )
     assert asked == [1, 3, 3, 1]
     assert "prompt limit" in capsys.readouterr().err
+
+
+def test_a_paste_is_one_message_and_ctrl_c_drops_a_line():
+    with create_pipe_input() as keys, create_app_session(keys):
+        keys.send_text("\x1b[200~one\rtwo\x1b[201~\r" + "dropped\x03" + "three\r" + "\x04")
+        assert list(typed_messages()) == ["one\ntwo", "three"]
+
+
+def test_a_narrow_terminal_gets_whole_words(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    output.error("It exists. Add --force.")
+    assert capsys.readouterr().err == "error: It exists.\n       Add --force.\n"
+
+
+def test_ordinary_mistakes_get_their_next_step(case_file, tmp_path):
+    artifact = ggmlc.compile(case_file("llama"), "npu", tmp_path / "out", context=64, prompt_limit=100)
+    assert "raise --context too" in artifact.notes[-1]
+    assert (
+        "--prompt 'hello there'".replace("'", output.command("a b")[0]) in invoke("run", "out", "hello", "there").output
+    )
+    archive = shutil.make_archive(tmp_path / "packed", "zip", artifact.path)
+    for act, next_step in [
+        (lambda: ggmlc.inspect(archive), "Unpack it"),
+        (lambda: ggmlc.load(archive), "unpacked"),
+        (lambda: ggmlc.inspect(artifact.path / "ggmlc.json"), "Give its folder"),
+        (lambda: ggmlc.export_ir(case_file("llama"), Path(archive) / "out"), "another --output"),
+        (lambda: ggmlc.inspect(case_file("llama"), context=5000), "at most 4096"),
+    ]:
+        with pytest.raises(ggmlc.GgmlcError, match=next_step):
+            act()
+
+
+def test_inspect_counts_memory_for_a_given_context(case_file):
+    assert "of cache for 3,000 tokens" in invoke("inspect", case_file("llama"), "-t", "npu", "--context", 3000).output
+    assert ggmlc.inspect(case_file("llama"), target="npu", context=3000).target.context == 3000
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="closes a descriptor as only POSIX can")
+def test_closed_standard_input_is_an_empty_one(cli):
+    assert cli("run", "out", preexec_fn=lambda: os.close(0)).stderr.startswith("error: Standard input holds no prompt")
 
 
 # Stops every connection and look-up in this process and its Python children, and notes each attempt.

@@ -57,6 +57,16 @@ def test_bad_ids_are_refused(model, ids):
         model.logits(ids)
 
 
+@pytest.mark.parametrize("prompt", ["", [], ["Hi"], {"role": "user"}, [{"role": "user", "content": ["Hi"]}]])
+def test_bad_messages_are_refused(model, prompt):
+    with pytest.raises(GgmlcError, match=r"empty|malformed"):
+        model.generate(prompt)
+
+
+def test_a_tiny_temperature_takes_the_likeliest_token(model):
+    assert tokens(model, "Hi", temperature=1e-40) == tokens(model, "Hi")
+
+
 def test_the_context_limits_prompt_and_answer(case_file, tmp_path):
     model = ggmlc.load(ggmlc.compile(case_file("llama"), "cpu", tmp_path / "out", context=16))
     generation = model.generate("x" * 13, raw=True)

@@ -75,7 +75,7 @@ def ggmlc_text(folder, prompt, count, guesser=None):
     model = ggmlc.load(folder, **{None: {}, "lookup": {"prompt_lookup": True}}.get(guesser, {"draft": guesser}))
     str(model.generate("Hi", max_tokens=4))
     generation = model.generate(prompt, max_tokens=int(count))
-    answer(lambda _: generation, prompt)
+    answer(lambda _: generation, prompt, int(count))
     print(0, generation.tokens_per_second)
 
 

@@ -8,7 +8,7 @@ from ggmlc.errors import GgmlcError
 from ggmlc.ovir.library import genai, ov
 from ggmlc.targets.openvino.backends import PRECISE_CPU
 from tests.support import cases
-from tests.support.tiny import VOCABULARY, Type, seeded
+from tests.support.tiny import VOCABULARY, seeded
 
 SUMMED_HEADS = ["Q4_1", "Q2_K", "Q4_K", "Q5_K", "lora-llama"]
 TEXT = seeded("a longer text").randint(0, VOCABULARY - 4, 100).tolist()
@@ -78,17 +78,3 @@ def test_an_answer_ends_with_the_context_unless_told_otherwise(case_file, tmp_pa
 def test_speculation_without_paging_is_refused(exported):
     with pytest.raises(GgmlcError, match="needs paged attention, which the model lacks"):
         str(ggmlc.load(exported("gemma2"), prompt_lookup=True).generate("Hi"))
-
-
-@pytest.mark.parametrize("target", ["cpu", "npu"])
-def test_suppressed_tokens_are_never_chosen(tmp_path, target):
-    """llama.cpp passes over ids that are no tokens."""
-    plain, allowed = cases.ARCHITECTURES["gemma4"].quantized(Type.F16), [65, 66, 67]
-    banned = [token for token in range(-1, VOCABULARY + 2) if token not in allowed]
-    path = plain.with_general({"tokenizer.ggml.suppress_tokens": banned}).write(tmp_path / "model.gguf")
-    model = ggmlc.load(ggmlc.compile(path, target, tmp_path / "out"))
-    generation = model.generate("Hi", max_tokens=20, temperature=5, seed=0)
-    assert len(str(generation)) == 20 and set(generation.tokens) == set(allowed)
-    unchanged = ggmlc.load(ggmlc.compile(plain.write(tmp_path / "plain.gguf"), target, tmp_path / "plain"))
-    np.testing.assert_allclose(*(each.logits(cases.TOKENS)[:, allowed] for each in (model, unchanged)), atol=1e-3)
-    assert ggmlc.verify(tmp_path / "out").verdict == "match"

@@ -50,7 +50,7 @@ def causal_mask(net: Builder, op: ops.CausalMask) -> Port:
     def as_keys_and_queries(per_slot: Port) -> tuple[Port, Port]:
         return net.unsqueeze(per_slot, [1, 2]), net.unsqueeze(net.slice(per_slot, 1, new), [1, 3])
 
-    slots = net.op("Range", 4, net.ints(0), net.length(present, 1), net.ints(1), output_type="i64")
+    slots = net.indices(present, 1)
     causal = net.compare("LessEqual", *as_keys_and_queries(net.unsqueeze(slots, 0)))
     real = net.unsqueeze(present, [1, 2])
     if op.window is None:
@@ -61,7 +61,7 @@ def causal_mask(net: Builder, op: ops.CausalMask) -> Port:
     def both(left: Port, right: Port) -> Port:
         return net.op("BitwiseAnd", 13, left, right, auto_broadcast="numpy")
 
-    ranks = net.op("CumSum", 3, present, net.ints(1), exclusive=False, reverse=False)
+    ranks = net.running_sum(present, 1)
     key_ranks, query_ranks = as_keys_and_queries(ranks)
     near = net.compare("Greater", key_ranks, net.binary("Add", query_ranks, net.ints(-op.window)))
     always = net.constant(True)

@@ -75,6 +75,12 @@ class Builder(Network):
     def length(self, x: Port, axes: int | Sequence[int]) -> Port:
         return self.gather(self.shape(x), self.ints(axes))
 
+    def indices(self, x: Port, axis: int) -> Port:
+        return self.op("Range", 4, self.ints(0), self.length(x, axis), self.ints(1), output_type="i64")
+
+    def running_sum(self, x: Port, axis: int) -> Port:
+        return self.op("CumSum", 3, x, self.ints(axis), exclusive=False, reverse=False)
+
     def broadcast(self, x: Port, shape: Port) -> Port:
         return self.op("Broadcast", 3, x, shape, mode="bidirectional")
 

@@ -15,8 +15,8 @@ def forget_last_text(net: Builder, graph: Graph) -> None:
     present, ids = net[mask], net[graph.inputs[IDS]]
     position = net.op("ReduceMax", 1, net.input(POSITIONS), net.ints([1]), keep_dims=True)
 
-    ranks = net.op("CumSum", 3, present, net.ints(1), exclusive=False, reverse=False)
-    slots = net.op("Range", 4, net.ints(0), net.length(present, 1), net.ints(1), output_type="i64")
+    ranks = net.running_sum(present, 1)
+    slots = net.indices(present, 1)
     new = net.compare("GreaterEqual", slots, net.binary("Subtract", net.length(present, [1]), net.length(ids, [1])))
     own = net.compare("LogicalOr", net.unsqueeze(new, 0), net.compare("LessEqual", ranks, position))
     net.ports[mask] = net.binary("Multiply", present, net.convert(own, "i64"))

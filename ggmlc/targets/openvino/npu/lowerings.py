@@ -69,7 +69,7 @@ def _history_after_padding(net: Builder, op: ops.ConvolutionStep) -> Port:
         present = net.input(PRESENT)
         tokens = net.length(net[op.x], [2])
         padding = net.binary("Subtract", tokens, net.sum(net.slice(present, 1, net.op("Negative", 1, tokens)), 1, True))
-        slots = net.op("Range", 4, net.ints(0), net.length(joined, 2), net.ints(1), output_type="i64")
+        slots = net.indices(joined, 2)
         moved = net.binary("Maximum", net.binary("Subtract", slots, padding), net.ints(0))
         is_history = net.compare("Less", moved, net.ints(op.kernel.width))
         return net.op("Select", 1, is_history, moved, slots, element="i64", auto_broadcast="numpy")

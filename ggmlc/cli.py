@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import re
 import sys
 import time
 from functools import partial
@@ -40,7 +41,13 @@ def _choice(what: str, known: tuple[str, ...], *flags: str, help: str) -> object
 
 
 def _tokens(help: str) -> object:
-    return Option(min=2, metavar="N", help=help)
+    def parse(text: str) -> int:
+        written = re.fullmatch(r"(\d{1,9}|\d{1,3}(?:,\d{3}){1,2})(k?)", text.strip().lower())
+        if not written or (count := int(written[1].replace(",", "")) * (1024 if written[2] else 1)) < 2:
+            raise typer.BadParameter("Give a count of at least 2 tokens, such as 4096 or 4k.")
+        return count
+
+    return Option(parser=parse, metavar="N", help=help)
 
 
 ModelArgument = Annotated[str, Argument(help="A GGUF file, hf://owner/repo/file.gguf or hf://owner/repo:Q4_K_M.")]
@@ -85,11 +92,15 @@ def _root(
         "compile model.gguf --target npu --weights int4 --context 4096",
         "compile hf://owner/repo:Q4_K_M --target cpu -o my-model",
         "compile model-npu --target npu    # finish it where Intel's compiler is",
-    )
+    ),
+    context_settings={"allow_extra_args": True},
 )
 def compile(
+    usage: typer.Context,
     model: ModelArgument,
-    target: Annotated[str, _choice("target", DEVICE_NAMES, "--target", "-t", help="What it will run on.")],
+    target: Annotated[
+        str | None, _choice("target", DEVICE_NAMES, "--target", "-t", help="What it will run on.  [required]")
+    ] = None,
     folder: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="[default: MODEL-TARGET]")] = None,
     force: Force = False,
     weights: Weights = "exact",
@@ -111,6 +122,10 @@ def compile(
     ] = False,
 ) -> None:
     """Compile a model for a device."""
+    if target is None:  # typer's own message would list no names
+        usage.fail(f"Say what it will run on: --target {'|'.join(DEVICE_NAMES)}")
+    if usage.args:
+        usage.fail("Give one model, in quotes if its path has spaces. Name the folder to write with --output.")
     started = time.perf_counter()
     from ggmlc.terminal.progress import terminal_progress
     from ggmlc.terminal.summaries import print_artifact
@@ -211,7 +226,7 @@ def inspect(
     context_settings={"allow_extra_args": True},
 )
 def run(
-    context: typer.Context,
+    usage: typer.Context,
     artefact: ArtefactArgument,
     prompt: Annotated[str | None, Option("--prompt", "-p", help="Without it: chat, or read a piped prompt.")] = None,
     max_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest answer.")] = 4096,
@@ -224,8 +239,8 @@ def run(
     """Answer a prompt, or chat."""
     from ggmlc.terminal.chat import answer, chat, typed_messages
 
-    if context.args:
-        context.fail(f"Give the prompt as an option: {output.command('--prompt', ' '.join(context.args))}")
+    if usage.args:
+        usage.fail(f"Give the prompt as an option: {output.command('--prompt', ' '.join(usage.args))}")
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
         prompt = _piped_prompt(raw)
     elif sys.stderr.isatty() and not sys.stdin.isatty():

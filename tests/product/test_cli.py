@@ -49,7 +49,24 @@ def test_a_refusal_is_one_line_and_status_one(cli):
 def test_wrong_usage_is_status_two_with_a_hint():
     result = invoke("compile", "model.gguf", "--target", "acsend")
     assert (result.exit_code, "Did you mean ascend?" in result.output) == (2, True)
-    assert invoke("compile", "model.gguf").exit_code == 2
+    for stray in ([], ["npu"]):
+        result = invoke("compile", "model.gguf", *stray)
+        assert (result.exit_code, "--target cpu|gpu|npu" in result.output) == (2, True)
+    result = invoke("compile", "my", "model.gguf", "--target", "npu")
+    assert (result.exit_code, "in quotes if its path has spaces" in result.output) == (2, True)
+
+
+@pytest.mark.parametrize("count", ["1024", "1,024", "1k", "1K"])
+def test_a_count_of_tokens_is_taken_as_people_write_it(tmp_path, count):
+    path = cases.ARCHITECTURES["llama"].with_keys({"context_length": 4096}).write(tmp_path / "model.gguf")
+    assert invoke("compile", path, "--target", "cpu", "--context", count, "-o", tmp_path / "out").exit_code == 0
+    assert ggmlc.inspect(tmp_path / "out").manifest.limits.context == 1024
+
+
+@pytest.mark.parametrize("count", ["1", "0k", "-8", "1.024", "10,24", "4m", ""])
+def test_an_unclear_count_of_tokens_is_refused(count):
+    result = invoke("inspect", "model.gguf", "--context", count)
+    assert (result.exit_code, "such as 4096 or 4k" in result.output) == (2, True)
 
 
 def test_an_option_of_another_target_is_refused(case_file, tmp_path):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.onnx_ir.extras import skip_without
+from tests.support.extras import skip_without
 
 STAND_INS = Path(__file__).parent / "stand_ins"
 

@@ -1,6 +1,5 @@
 """Artefacts of every released format still open and give their logits. Never write their archives anew."""
 
-import importlib.util
 import shutil
 from pathlib import Path
 
@@ -8,18 +7,17 @@ import pytest
 
 import ggmlc
 from ggmlc.targets import DEVICE_NAMES
+from tests.support.extras import skip_without
 from tests.support.tiny import Type, decoder
 
 ARCHIVES = Path(__file__).parents[1] / "data" / "format-1"
 MODEL = decoder("llama", hidden=64, layers=1, tied=True).with_keys({"context_length": 64}).quantized(Type.Q4_0)
 PROSE = "A quick brown fox jumps over the lazy dog."
-RUNTIMES = {"ascend": "onnxruntime", "qnn": "onnxruntime_qnn", "circle": "onert"}
 
 
 @pytest.mark.parametrize("target", DEVICE_NAMES)
 def test_format_1(tmp_path, target):
-    if target in RUNTIMES and not importlib.util.find_spec(RUNTIMES[target]):
-        pytest.skip(f"needs {RUNTIMES[target]}")
+    skip_without(target)
     shutil.unpack_archive(ARCHIVES / f"{target}.zip", tmp_path / "artefact")
     assert ggmlc.inspect(tmp_path / "artefact").manifest.format == 1
     assert ggmlc.verify(tmp_path / "artefact", MODEL.write(tmp_path / "model.gguf")).verdict in ("match", "lossy")

@@ -1,12 +1,10 @@
-import importlib.util
-
 import numpy as np
 import pytest
 
 import ggmlc
 from ggmlc.targets import DEVICE_NAMES
-from tests.product.test_old_artefacts import RUNTIMES
 from tests.support import cases
+from tests.support.extras import skip_without
 from tests.support.tiny import VOCABULARY, Type
 
 ALLOWED = [65, 66, 67]
@@ -14,8 +12,7 @@ ALLOWED = [65, 66, 67]
 
 @pytest.mark.parametrize("target", DEVICE_NAMES)
 def test_suppressed_tokens_are_never_chosen_and_the_others_keep_their_logits(tmp_path, target):
-    if target in RUNTIMES and not importlib.util.find_spec(RUNTIMES[target]):
-        pytest.skip(f"needs {RUNTIMES[target]}")
+    skip_without(target)
     plain = cases.ARCHITECTURES["gemma4"].quantized(Type.F16)
     banned = [token for token in range(-1, VOCABULARY + 2) if token not in ALLOWED]  # llama.cpp passes over strays
     options = {"context": 64} | ({"soc": "SM8650", "prefill_chunk": 8} if target == "qnn" else {})
@@ -26,4 +23,4 @@ def test_suppressed_tokens_are_never_chosen_and_the_others_keep_their_logits(tmp
     generation = model.generate("Hi", max_tokens=20, temperature=5, seed=0)
     assert len(str(generation)) == 20 and set(generation.tokens) == set(ALLOWED)
     np.testing.assert_allclose(*(each.logits(cases.TOKENS)[:, ALLOWED] for each in (model, unchanged)), atol=1e-3)
-    assert ggmlc.verify(tmp_path / "out").verdict in ("match", "lossy")
+    assert ggmlc.verify(tmp_path / "out").verdict == "match"

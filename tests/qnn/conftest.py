@@ -1,4 +1,4 @@
-from tests.onnx_ir.extras import skip_without
+from tests.support.extras import skip_without
 
 
 def pytest_pycollect_makemodule():

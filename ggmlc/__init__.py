@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ggmlc.api import compile, export_ir
-    from ggmlc.artifact.manifest import Artifact
+    from ggmlc.artifact.folder import Artifact
     from ggmlc.errors import GgmlcError
     from ggmlc.inspection import inspect
     from ggmlc.runtime.model import Model, load
     from ggmlc.runtime.verification import verify
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Artifact", "GgmlcError", "Model", "compile", "export_ir", "inspect", "load", "verify"]
 
 _HOMES = {
-    "Artifact": "artifact.manifest",
+    "Artifact": "artifact.folder",
     "GgmlcError": "errors",
     "Model": "runtime.model",
     "compile": "api",

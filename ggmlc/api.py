@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TypeAlias, cast, get_args
 
 from ggmlc import compiler
-from ggmlc.artifact.manifest import MANIFEST, Artifact
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import MANIFEST
 from ggmlc.artifact.staging import staged
 from ggmlc.errors import GgmlcError, quoted, system_errors
 from ggmlc.frontends.hub import local_path

@@ -44,6 +44,13 @@ class Checksum(Struct, frozen=True):
         whole, rest = divmod(path.stat().st_size, _READ_SIZE)
         return cls.of_pieces(_read_pieces(path, 0, [_READ_SIZE] * whole + [rest] * bool(rest)))
 
+    @classmethod
+    def of_bytes(cls, data: bytes) -> "Checksum":
+        """The same as `of_file` for a file with this content."""
+        return cls.of_pieces(
+            Piece.of(start, data[start : start + _READ_SIZE]) for start in range(0, len(data), _READ_SIZE)
+        )
+
     def matches(self, path: Path, pool: Executor) -> bool:
         runs = [(int(size), int(count)) for size, count in (run.split("*") for run in self.pieces.split())]
         if not path.stat().st_size == self.size == sum(size * count for size, count in runs):

@@ -16,11 +16,12 @@ from contextlib import suppress
 from threading import Thread
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
-from ggmlc.errors import GgmlcError, last_line, quoted
+from ggmlc.errors import GgmlcError, OutOfMemoryError, is_out_of_memory, last_line, quoted
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _P = ParamSpec("_P")
+_KILLED = -9  # as Linux ends a process when memory runs out
 _LOG_LINES = 200
 _WATCH_INTERVAL = 0.02
 
@@ -86,6 +87,8 @@ class Child(Generic[_T]):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)
             failure = self._stopped_because or f"crashed with status {self._process.returncode}"
+            if not self._stopped_because and self._process.returncode == _KILLED:
+                failure = OutOfMemoryError(f"{self._what} was killed, most likely because memory ran out.")
         except KeyboardInterrupt:  # the next call would take this one's reply for its own
             self._stopped_because, self._next_step = "was interrupted", "Load the model again."
             self.close()
@@ -145,7 +148,7 @@ def _serve() -> None:
         except GgmlcError as error:
             reply = error, None
         except Exception as error:
-            reply = f"failed: {quoted(last_line(error), 400)}", None
+            reply = OutOfMemoryError() if is_out_of_memory(error) else f"failed: {quoted(last_line(error), 400)}", None
         pickle.dump(reply, replies)
         replies.flush()
 

@@ -221,14 +221,16 @@ def inspect(
     epilog=_examples(
         "run model-npu    # chat",
         'run model-npu --prompt "Why is the sky blue?"',
-        "run model-cpu --prompt-lookup < letter.txt",
+        'run model-cpu --prompt "Sum this letter up." < letter.txt',
     ),
     context_settings={"allow_extra_args": True},
 )
 def run(
     usage: typer.Context,
     artefact: ArtefactArgument,
-    prompt: Annotated[str | None, Option("--prompt", "-p", help="Without it: chat, or read a piped prompt.")] = None,
+    prompt: Annotated[
+        str | None, Option("--prompt", "-p", help="It follows any piped text. With neither: chat.")
+    ] = None,
     max_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest answer.")] = 4096,
     temperature: Annotated[float, Option(min=0, metavar="T", help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
@@ -238,13 +240,12 @@ def run(
 ) -> None:
     """Answer a prompt, or chat."""
     from ggmlc.terminal.chat import answer, chat, typed_messages
+    from ggmlc.terminal.piped import piped_prompt
 
     if usage.args:
         usage.fail(f"Give the prompt as an option: {output.command('--prompt', ' '.join(usage.args))}")
-    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
-        prompt = _piped_prompt(raw)
-    elif sys.stderr.isatty() and not sys.stdin.isatty():
-        output.note("Standard input is not read, because --prompt is given. Pipe the question along with the text.")
+    if prompt == "-" or not sys.stdin.isatty():
+        prompt = piped_prompt(None if prompt == "-" else prompt, raw)
     model = ggmlc.load(artefact, draft=draft, prompt_lookup=prompt_lookup)
     for note in model.notes:
         output.note(note)
@@ -257,31 +258,21 @@ def run(
         answer(generate, prompt, max_tokens)
 
 
-def _piped_prompt(raw: bool) -> str:
-    from ggmlc.text.tokenizer import MAX_PROMPT_SIZE
-
-    try:
-        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_PROMPT_SIZE + 1)
-    except UnicodeDecodeError:
-        raise GgmlcError("The piped prompt is not UTF-8 text.", "Save it as UTF-8.") from None
-    if len(text) > MAX_PROMPT_SIZE:
-        raise GgmlcError(f"The piped prompt has over {MAX_PROMPT_SIZE:,} characters, the limit.", "Shorten it.")
-    if not text.strip():
-        raise GgmlcError("Standard input holds no prompt.", "Give one with --prompt, or run in a terminal to chat.")
-    return text.removesuffix("\n") if raw else text.strip()
-
-
 @app.command(epilog=_examples("verify model-npu", "verify model-npu --source model.gguf --json"))
 def verify(
     artefact: ArtefactArgument,
     source: Annotated[str | None, Option(metavar="FILE", help="The GGUF file, if it has moved.")] = None,
     lora: Annotated[str | None, Option(metavar="FILE", help="The LoRA adapter, if it has moved.")] = None,
+    max_kl: Annotated[
+        float | None,
+        Option(min=0, metavar="X", help="Fail unless the logits were compared, and are within this KL divergence."),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Check an artefact's files, and its logits against the GGUF file's."""
     from ggmlc.terminal.summaries import print_verification
 
-    report = ggmlc.verify(artefact, source, lora=lora)
+    report = ggmlc.verify(artefact, source, lora=lora, max_kl=max_kl)
     (_print_json if json else print_verification)(report)
     if not report.ok:
         raise typer.Exit(1)

@@ -1,26 +1,28 @@
 """From a GGUF file to an artefact folder."""
 
 import json
-import os
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from ggmlc import __version__, samples
-from ggmlc.artifact.manifest import MANIFEST, Artifact, Manifest, Source, Weights
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import MANIFEST, Manifest, Weights
 from ggmlc.artifact.staging import require_own_artifact, staged
 from ggmlc.checksums import Checksum
 from ggmlc.frontends.model_file import ModelFile, model_stem
-from ggmlc.options import Options
-from ggmlc.passes import run_passes
+from ggmlc.ir.graph import Graph
+from ggmlc.options import Options, WeightMode
+from ggmlc.passes import Pass, run_passes
+from ggmlc.passes.float16 import STREAM_DIVISOR, shrink_stream
 from ggmlc.passes.requantize import calibrate, requantize
+from ggmlc.provenance import moved_source, record_source
 from ggmlc.source import SourceModel
 from ggmlc.targets.base import Plan, Progress, Target, Treatment, Written
 from ggmlc.text.chat import TEMPLATE_ADVICE
@@ -28,12 +30,29 @@ from ggmlc.text.saving import save_tokenizer
 from ggmlc.text.trial import template_fault
 from ggmlc.weights.requantize import Requantized, relative_error
 
+Encode = Callable[[str], list[int]]
+
 _CHECKED = "Every tensor and key of the file was accounted for, and every weight that was written is finite."
 _NOT_CHECKED = "Its logits were not compared with the file's: `ggmlc verify` does that."
 
 
 def default_output(file: ModelFile, label: str) -> Path:
     return Path(f"{model_stem(file.paths[0].name)}-{label}")
+
+
+def stream_divisor(source: SourceModel, target: Target) -> int:
+    return max(source.config.architecture.stream_divisor, STREAM_DIVISOR if target.computes_in_float16 else 1)
+
+
+def as_compiled(graph: Graph, weights: WeightMode, divisor: int, encode: Encode | None) -> Graph:
+    """The graph that a target is given, with the numbers that its artefact computes. Without `encode`, uncalibrated."""
+    passes: list[Pass] = []
+    if weights != "exact":
+        importance = calibrate(graph, encode(samples.CALIBRATION)) if encode and weights == "int4" else {}
+        passes.append(partial(requantize, mode=weights, importance=importance))
+    if divisor > 1:
+        passes.append(partial(shrink_stream, divisor=divisor))
+    return run_passes(graph, *passes)
 
 
 def build(
@@ -46,8 +65,12 @@ def build(
     try_template: bool,
     progress: Progress,
 ) -> Artifact:
-    source = _requantized(source, options)
-    plan = target.plan(source.graph, options, source.limits)
+    divisor = stream_divisor(source, target)
+
+    def planned(encode: Encode | None) -> Plan:
+        return target.plan(as_compiled(source.graph, options.weights, divisor, encode), options, source.limits)
+
+    plan = planned(None)  # calibration changes no size, and need not run before a refusal
     room = plan.size + target.scratch_size(plan.size, options)
     with staged(output, partial(require_own_artifact, force=force), room) as folder, ThreadPoolExecutor(1) as pool:
         if note := plan.growth_note(source.file.size):
@@ -60,18 +83,19 @@ def build(
             from ggmlc.text.tokenizer import Tokenizer
 
             progress.stage("Calibrating")
-            calibrate(source.graph, Tokenizer(folder).encode(samples.CALIBRATION))
+            plan = planned(Tokenizer(folder).encode)
         written = plan.write(folder, progress)
         fault = trial and trial.result()
         manifest = Manifest(
             ggmlc=__version__,
             target=target.name,
-            source=_recorded(source.file, output),
-            lora=_recorded(source.lora, output) if source.lora else None,
+            source=record_source(source.file, output),
+            lora=record_source(source.lora, output) if source.lora else None,
             model=source.describe(),
             options=_portable(options),
             limits=source.limits,
             weights=_describe_weights(plan, options, written),
+            stream_divisor=divisor,
             interface=plan.interface,
             host_cache=plan.host_cache,
             template_runs=try_template and not fault,
@@ -82,6 +106,7 @@ def build(
         )
         manifest.save(folder)
     notes = [f"The chat template does not run. {fault} {TEMPLATE_ADVICE}"] if fault else []
+    notes += source.notes
     if (options.prompt_limit or 0) > source.limits.context:
         notes.append(f"The context holds a prompt to {source.limits.context:,} tokens. For more, raise --context too.")
     return Artifact(output, manifest, (*written.notes, *notes))
@@ -106,8 +131,8 @@ def finish(
         written = target.finish(artifact, options, folder, progress)
         manifest = msgspec.structs.replace(
             manifest,
-            source=_moved(manifest.source, artifact.path, output),
-            lora=_moved(manifest.lora, artifact.path, output) if manifest.lora else None,
+            source=moved_source(manifest.source, artifact.path, output),
+            lora=moved_source(manifest.lora, artifact.path, output) if manifest.lora else None,
             options=_portable(options),
             details=dict(written.details),
             checked=[_CHECKED, *written.checked],
@@ -121,12 +146,6 @@ def finish(
 def _portable(options: Options) -> Options:
     """Without paths, which mean nothing elsewhere and which an artefact must not be able to make us read."""
     return msgspec.structs.replace(options, om=None)
-
-
-def _requantized(source: SourceModel, options: Options) -> SourceModel:
-    if options.weights == "exact":
-        return source
-    return replace(source, graph=run_passes(source.graph, partial(requantize, mode=options.weights)))
 
 
 def _save_config(source: SourceModel, folder: Path) -> None:
@@ -162,32 +181,10 @@ def _checksums(folder: Path, known: Mapping[str, Checksum]) -> dict[str, Checksu
     return {name: known.get(name) or Checksum.of_file(folder / name) for name in names if name != MANIFEST}
 
 
-def _recorded(file: ModelFile, output: Path) -> Source:
-    identity = file.identity()
-    file.require_unchanged()
-    path = file.paths[0]
-    return Source(_text(path.name), _text(_path_from(output, path.parent.resolve() / path.name)), file.size, identity)
-
-
-def _text(name: str) -> str:
-    """A file name may hold bytes that JSON cannot."""
-    return name.encode(errors="replace").decode()
-
-
-def _moved(source: Source, old: Path, new: Path) -> Source:
-    return msgspec.structs.replace(source, path=_path_from(new, old.resolve() / source.path))
-
-
-def _path_from(folder: Path, path: Path) -> str:
-    with suppress(ValueError):  # Windows has no relative path to another drive
-        path = Path(os.path.relpath(path, folder.resolve()))
-    return path.as_posix()
-
-
 def _link_or_copy(source: Path, destination: Path, link: bool) -> None:
     destination.parent.mkdir(parents=True, exist_ok=True)
     if link:
         with suppress(OSError):  # not every file system has hard links
-            destination.hardlink_to(source)
+            destination.hardlink_to(source.resolve())
             return
     shutil.copyfile(source, destination)

@@ -1,8 +1,15 @@
 """The one error that users see."""
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# How C++, oneDNN, OpenVINO, ONNX Runtime, OpenCL and Level Zero word it.
+_FAILED_ALLOCATION = re.compile(
+    r"bad.alloc|(failed to|could not|cannot|can not|can't) allocate|out.of.(host.|device.)?memory|allocation.fail",
+    re.IGNORECASE,
+)
 
 
 class GgmlcError(Exception):
@@ -38,6 +45,24 @@ class DamagedArtifactError(GgmlcError):
         super().__init__(cause, next_step)
 
 
+class OutOfMemoryError(GgmlcError):
+    def __init__(
+        self,
+        cause: str = "Memory ran out.",
+        next_step: str = "Close other programs, or choose a smaller model or --context.",
+    ) -> None:
+        super().__init__(cause, next_step)
+
+
+class ActivationOverflowError(GgmlcError):
+    def __init__(
+        self,
+        cause: str = "The model's activations overflowed on this device, so it cannot answer.",
+        next_step: str = "Compile it for the cpu target, which computes in float32.",
+    ) -> None:
+        super().__init__(cause, next_step)
+
+
 def quoted(text: str, limit: int = 80) -> str:
     """Untrusted text for a message: short, on one line, with control characters escaped."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
@@ -60,4 +85,21 @@ def system_errors() -> Iterator[None]:
         next_step = "Free some space." if error.errno == errno.ENOSPC else "Check the path and its permissions."
         raise GgmlcError(f"{error.strerror or error}{where}.", next_step) from error
     except MemoryError as error:
-        raise GgmlcError("Memory ran out.", "Close other programs, or choose a smaller model or --context.") from error
+        raise OutOfMemoryError from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_FAILED_ALLOCATION.search(str(error)))
+
+
+@contextmanager
+def vendor_errors(what: str, next_step: str) -> Iterator[None]:
+    """Report the failure of a vendor's library. `what` is the start of a sentence: "onert could not load the model"."""
+    try:
+        yield
+    except GgmlcError:
+        raise
+    except Exception as error:  # the libraries' errors share no base class
+        if is_out_of_memory(error):
+            raise OutOfMemoryError(f"{what}, because memory ran out.") from error
+        raise GgmlcError(f"{what}: {quoted(last_line(error), 400)}.", next_step) from error

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from ggmlc.artifact.manifest import Artifact, Manifest
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import Manifest
 from ggmlc.errors import DamagedModelError, GgmlcError, system_errors
 from ggmlc.frontends.config import read_config
 from ggmlc.frontends.decoder import trace

@@ -8,6 +8,7 @@ from ggmlc.errors import DamagedModelError, GgmlcError
 from ggmlc.frontends.config import Config, read_config
 from ggmlc.frontends.decoder import trace
 from ggmlc.frontends.model_file import ModelFile
+from ggmlc.frontends.rotary import longrope_note
 from ggmlc.frontends.vocabulary import read_vocabulary
 from ggmlc.ir.graph import LOGITS, Graph
 from ggmlc.options import Options
@@ -32,6 +33,11 @@ class SourceModel:
         graph, vocabulary = trace(file, limits.context, lora), read_vocabulary(file.metadata)
         require_token_count(file, graph, vocabulary)
         return cls(file, lora, config, limits, graph, vocabulary)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about how the file was read."""
+        return [note for note in [longrope_note(self.config, self.file.tensors, self.limits.context)] if note]
 
     def describe(self) -> Model:
         config = self.config

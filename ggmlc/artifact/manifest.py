@@ -1,9 +1,6 @@
-"""ggmlc.json, which says what an artefact is, and the artefact that it describes."""
+"""ggmlc.json, the manifest that says what an artefact is."""
 
-import os
 import re
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,8 +13,7 @@ from ggmlc.options import Options
 
 MANIFEST = "ggmlc.json"
 SERVER_GRAPH = "graph.pbtxt"  # the settings of OpenVINO Model Server, which are the user's to change
-FORMAT = 1
-MAX_MANIFEST_SIZE = 32 << 20
+FORMAT = 2
 
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 # Plain names only, so that a manifest cannot point outside its folder.
@@ -26,7 +22,7 @@ _FILE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 class Source(Struct, frozen=True):
     name: str
-    path: str  # from the artefact's folder
+    path: str  # from the artefact's folder; from the user's home folder if it starts with ~/
     size: int
     identity: str
 
@@ -82,6 +78,13 @@ class HostCache(Struct, frozen=True):
     takes_positions: bool
 
 
+class Defect(Struct, frozen=True):
+    """A fault that was found in the artefacts of an earlier release."""
+
+    text: str
+    fatal: bool  # it shows within the length that the model was trained on, so `verify` fails
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     ggmlc: str
@@ -92,12 +95,14 @@ class Manifest(Struct, frozen=True, kw_only=True):
     options: Options
     limits: Limits
     weights: Weights
+    stream_divisor: Size = 1  # the graph carries its residual stream divided by this, to fit float16
     interface: Interface
     host_cache: HostCache | None
     template_runs: bool  # the chat template was tried, and neither failed nor ran away
     details: dict[str, Any]  # the target's own
     checked: list[str]
     not_checked: list[str]
+    defects: list[Defect] = []
     files: dict[str, Checksum]
 
     def save(self, folder: Path) -> None:
@@ -119,59 +124,3 @@ def parse_manifest(data: bytes) -> Manifest:
         if not _FILE_NAME.fullmatch(name):
             raise DamagedArtifactError(f"{MANIFEST} lists {quoted(name)}, which is no file of an artefact.")
     return manifest
-
-
-@dataclass(frozen=True)
-class Artifact:
-    path: Path
-    manifest: Manifest
-    notes: tuple[str, ...] = ()  # what its maker had to say, when it has just been made
-
-    def __fspath__(self) -> str:
-        return os.fspath(self.path)
-
-    @classmethod
-    def open(cls, path: Path) -> "Artifact":
-        file, name = path / MANIFEST, quoted(str(path), 300)
-        if path.is_file():
-            next_step = (
-                "Run `ggmlc compile` on it first." if path.suffix.lower() == ".gguf" else "Give the folder, unpacked."
-            )
-            raise GgmlcError(f"{name} is a file, not an artefact's folder.", next_step)
-        if not path.is_dir():
-            raise GgmlcError(f"There is no folder {name}.", "Check the path.")
-        if not file.is_file():
-            raise GgmlcError(f"{name} has no {MANIFEST}.", "Give a whole folder that `ggmlc compile` wrote.")
-        for entry in path.rglob("*"):
-            if entry.is_symlink() and not Path(os.path.realpath(entry)).is_relative_to(path.resolve()):
-                raise DamagedArtifactError(
-                    f"{quoted(entry.name)} is a link that leaves the artefact.",
-                    "Copy the folder with its links resolved.",
-                )
-        if file.stat().st_size > MAX_MANIFEST_SIZE:
-            raise DamagedArtifactError(f"{MANIFEST} is over {MAX_MANIFEST_SIZE >> 20} MiB, which is the limit.")
-        return cls(path, parse_manifest(file.read_bytes()))
-
-    @property
-    def size(self) -> int:
-        return sum(checksum.size for checksum in self.manifest.files.values())
-
-    @property
-    def sealed_files(self) -> dict[str, Checksum]:
-        """Those that must stay as they were written."""
-        return {name: checksum for name, checksum in self.manifest.files.items() if name != SERVER_GRAPH}
-
-    def file(self, name: str) -> Path:
-        """The path of a file that the checksums cover."""
-        if name not in self.manifest.files:
-            raise DamagedArtifactError(f"{MANIFEST} does not list {quoted(name)}.")
-        return self.path / name
-
-    def require_intact(self) -> None:
-        for name in self.sealed_files:
-            if not (self.path / name).is_file():
-                raise DamagedArtifactError(f"The artefact lacks {quoted(name)}.")
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for name, checksum in self.sealed_files.items():
-                if not checksum.matches(self.path / name, pool):
-                    raise DamagedArtifactError(f"{quoted(name)} has changed since it was compiled.")

@@ -6,13 +6,14 @@ That folder holds `lock` while its process lives, `new`, and for an instant `old
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ggmlc.artifact.manifest import MANIFEST, Artifact
-from ggmlc.checksums import Checksum
+from ggmlc.artifact.folder import is_unchanged, read_manifest
+from ggmlc.artifact.manifest import MANIFEST
 from ggmlc.errors import GgmlcError, quoted
 from ggmlc.units import byte_size
 
@@ -90,15 +91,20 @@ def require_own_artifact(folder: Path, force: bool) -> None:
             raise GgmlcError("The current folder cannot be replaced.", "Name a folder inside it as --output.")
         return
     try:
-        files = Artifact.open(folder).manifest.files
+        files = read_manifest(folder).files
     except GgmlcError:
         raise GgmlcError(f"{name} exists, and is no artefact that this ggmlc made.", elsewhere) from None
     own = {MANIFEST, *files, *(str(Path(file).parent) for file in files)}
     if foreign := sorted({path.relative_to(folder).as_posix() for path in folder.rglob("*")} - own):
         raise GgmlcError(f"{name} holds {quoted(foreign[0])}, which ggmlc did not put there.", move_out)
-    for file, checksum in files.items():
-        if file.endswith(_EDITABLE) and (folder / file).is_file() and Checksum.of_file(folder / file) != checksum:
-            raise GgmlcError(f"{name} holds {quoted(file)}, which has been edited.", move_out)
+    with ThreadPoolExecutor(1) as pool:
+        for file, checksum in files.items():
+            if (
+                file.endswith(_EDITABLE)
+                and (folder / file).is_file()
+                and not is_unchanged(folder / file, checksum, pool)
+            ):
+                raise GgmlcError(f"{name} holds {quoted(file)}, which has been edited.", move_out)
     if not force:
         raise GgmlcError(f"{name} exists already.", "Add --force to replace it, or choose another --output.")
 

@@ -90,8 +90,7 @@ class Architecture:
     shares_layers: bool = False  # late layers reuse earlier caches, keys may be values, each layer has an embedding
     recurrent: bool = False
     scales: Callable[[Metadata, Sizes], Scales] = lambda keys, sizes: Scales()
-    # A power of two by which the residual stream is kept smaller than the model's own, so that it fits float16.
-    stream_scale: float = 1.0
+    stream_divisor: int = 1  # a power of two that brings a residual stream known to be huge within float16
 
     def __post_init__(self) -> None:
         if self.interleaved_rotary and self.qk_norm:
@@ -131,7 +130,7 @@ _GEMMA3 = Architecture(
     window=Window(period=6, size=0, own_base=10_000.0, scaled=False),
     activation=ops.Gelu,
     scales=lambda keys, sizes: _gemma_scales(keys, sizes, layers_of_27b=62),
-    stream_scale=1 / 32,
+    stream_divisor=32,
 )
 
 ARCHITECTURES: dict[str, Architecture] = {
@@ -170,7 +169,7 @@ ARCHITECTURES: dict[str, Architecture] = {
         experts_beside_dense=True,
         shares_layers=True,
         scales=lambda keys, sizes: replace(_gemma_scales(keys, sizes, logit_cap=30.0), attention=1.0),
-        stream_scale=1.0,
+        stream_divisor=1,
     ),
     "gpt-oss": Architecture(norms=_RENAMED, window=Window(period=2), sinks=True, clamped_gate=True),
 }

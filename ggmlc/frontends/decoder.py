@@ -11,12 +11,13 @@ from ggmlc.frontends.delta_net import trace_delta_net
 from ggmlc.frontends.feed_forward import trace_feed_forward
 from ggmlc.frontends.metadata import Metadata
 from ggmlc.frontends.model_file import ModelFile
-from ggmlc.frontends.projections import Adapter, Projection, scaled
+from ggmlc.frontends.projections import Adapter, Projection
 from ggmlc.frontends.tensors import Tensors
 from ggmlc.frontends.tracer import Tracer
 from ggmlc.ir import ops
 from ggmlc.ir.graph import LOGITS, Graph
 from ggmlc.ir.node import Op
+from ggmlc.ir.ops import scaled
 from ggmlc.weights.views import Dense
 
 _SUPPRESSED = "tokenizer.ggml.suppress_tokens"
@@ -30,7 +31,7 @@ def trace(file: ModelFile, context: int | None = None, lora: ModelFile | None = 
     vocabulary = tensors.shape("token_embd.weight")[0]
 
     x = tracer.projections.embedding("token_embd", tracer.ids, vocabulary, config.width)
-    x = scaled(x, config.scales.embedding * config.architecture.stream_scale)
+    x = scaled(x, config.scales.embedding)
     layer_embeddings = _layer_embeddings(tracer, x, vocabulary)
     layers = []
     for layer in config.layers:
@@ -50,13 +51,13 @@ def trace(file: ModelFile, context: int | None = None, lora: ModelFile | None = 
 
 
 def _layer(tracer: Tracer, layer: LayerConfig, x: Op, layer_embeddings: Op | None) -> Op:
-    block, norms, stream_scale = f"blk.{layer.index}", tracer.architecture.norms, tracer.architecture.stream_scale
+    block, norms = f"blk.{layer.index}", tracer.architecture.norms
 
     def normed(norm: str | None, x: Op) -> Op:
-        return tracer.norm(f"{block}.{norm}", x, x_scale=stream_scale) if norm else scaled(x, 1 / stream_scale)
+        return tracer.norm(f"{block}.{norm}", x) if norm else x
 
     def added(norm: str | None, x: Op, branch: Op) -> Op:
-        scale = tracer.config.scales.residual * stream_scale
+        scale = tracer.config.scales.residual
         return ops.Add(x, tracer.norm(f"{block}.{norm}", branch, scale=scale) if norm else scaled(branch, scale))
 
     mix_tokens = trace_delta_net if layer.recurrent else trace_attention
@@ -105,7 +106,7 @@ def _logits(tracer: Tracer, output: Projection, x: Op) -> Op:
     """Runtimes skip the logits of a prompt only if nothing follows the product but a bias, or a cap in this form."""
     scales = tracer.config.scales
     early = 1.0 if output.bias else scales.logits
-    normed = tracer.norm("output_norm", x, x_scale=tracer.architecture.stream_scale, scale=early)
+    normed = tracer.norm("output_norm", x, scale=early)
     logits = scaled(output(normed), scales.logits / early)
     if cap := scales.logit_cap:
         return scaled(ops.Tanh(ops.Divide(logits, ops.Scalar(cap))), cap)

@@ -4,10 +4,11 @@ import math
 
 from ggmlc.frontends.architectures import Routing
 from ggmlc.frontends.config import LayerConfig, per_layer, size
-from ggmlc.frontends.projections import auxiliary, scaled
+from ggmlc.frontends.projections import auxiliary
 from ggmlc.frontends.tracer import Tracer
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
+from ggmlc.ir.ops import scaled
 
 _GATE_LIMIT = 7.0
 _GATE_SLOPE = 1.702

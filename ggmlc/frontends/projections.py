@@ -10,12 +10,9 @@ from ggmlc.frontends.model_file import ModelFile
 from ggmlc.frontends.tensors import Tensors
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
+from ggmlc.ir.ops import scaled
 from ggmlc.weights.views import Dense
 from ggmlc.weights.weight import StoredWeight, Weight
-
-
-def scaled(x: Op, factor: float) -> Op:
-    return x if factor == 1 else ops.Multiply(x, ops.Scalar(factor))
 
 
 def auxiliary(weight: StoredWeight) -> StoredWeight:

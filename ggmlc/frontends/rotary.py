@@ -1,6 +1,7 @@
 """Every rotary variant comes down to one frequency for each pair of elements, and one gain."""
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from ggmlc.frontends.tensors import Tensors
 
 Frequencies = NDArray[np.float64]
 
+_LONG, _SHORT = "rope_factors_long.weight", "rope_factors_short.weight"
+
 
 class Rotation(NamedTuple):
     frequencies: tuple[float, ...]
@@ -23,6 +26,22 @@ class Rotation(NamedTuple):
 def original_context(config: Config) -> int:
     """The length that the model was trained on before its rotary embedding was stretched."""
     return size(config.keys, "rope.scaling.original_context_length", 0, least=0) or config.trained_context
+
+
+def longrope_note(config: Config, tensors: Container[str], context: int) -> str | None:
+    """Which set of factors the context chooses. It changes the model's answers at every position."""
+    original = original_context(config)
+    if _LONG not in tensors or original >= config.trained_context:
+        return None
+    if context > original:
+        return (
+            f"LongRoPE uses its long factors, because the context is over {original:,} tokens. "
+            f"For the short factors, which suit short texts better, give --context {original} or less."
+        )
+    return (
+        f"LongRoPE uses its short factors, because the context is within {original:,} tokens. "
+        f"For the long factors, give a --context above {original}."
+    )
 
 
 def read_rotation(config: Config, layer: LayerConfig, tensors: Tensors, context: int) -> Rotation:
@@ -56,11 +75,10 @@ def _base(keys: Metadata, key: str, default: float) -> float:
 
 def _divisors(config: Config, tensors: Tensors, pairs: int, context: int) -> Frequencies:
     """Llama 3's divisors, or LongRoPE's. Like llama.cpp, we choose between the latter's two sets by the context."""
-    long, short = "rope_factors_long.weight", "rope_factors_short.weight"
     name = "rope_freqs.weight"
-    if long in tensors or short in tensors:
-        tensors.skip([long, short])
-        name = long if context > original_context(config) else short
+    if _LONG in tensors or _SHORT in tensors:
+        tensors.skip([_LONG, _SHORT])
+        name = _LONG if context > original_context(config) else _SHORT
     elif name not in tensors:
         return np.ones(pairs)
     divisors = tensors.constant(name, pairs).array().astype(np.float64)

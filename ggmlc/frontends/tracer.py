@@ -29,13 +29,13 @@ class Tracer:
         self._context = context
         self._once = Once()
 
-    def norm(self, name: str | None, x: Op, *, x_scale: float = 1.0, scale: float = 1.0) -> Op:
-        """An RMS norm with the named gain, if any, times `scale`. `x` is `x_scale` times the model's own value."""
+    def norm(self, name: str | None, x: Op, *, scale: float = 1.0) -> Op:
+        """An RMS norm with the named gain, if any, times `scale`."""
         gain = self.tensors.constant(f"{name}.weight", x.width) if name else self._ones(x.width)
         if scale != 1:
             own = gain.weight
             gain = ops.Constant(Dense(own.name, 1, x.width, lambda *rows: own.floats(*rows) * scale), (x.width,))
-        return ops.RmsNorm(x, gain, self.config.epsilon * x_scale**2)
+        return ops.RmsNorm(x, gain, self.config.epsilon)
 
     def mask(self, window: int | None) -> Op:
         return self._once(("mask", window), lambda: ops.CausalMask(self.present, self.ids, window))

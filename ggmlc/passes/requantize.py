@@ -1,6 +1,6 @@
 """Requantises a graph's large weights to the layouts that Intel documents as fastest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _CALIBRATION_SHAPE = (4, 96)  # short texts, to keep attention's scores small
 _DAMPING = 0.1  # of the median importance, so that no column that the calibration left idle is neglected
 
 
-def requantize(graph: Graph, mode: WeightMode) -> Graph:
+def requantize(graph: Graph, mode: WeightMode, importance: Mapping[Weight, Array] = {}) -> Graph:
     """int8 has a scale for each row. int4 has one for each group, and leaves the embedding and the output at int8."""
     inner = set(_body(graph).nodes)
     ends = {
@@ -33,30 +33,29 @@ def requantize(graph: Graph, mode: WeightMode) -> Graph:
             return weight
         group = next((group for group in _INT4_GROUPS if weight.columns % group == 0), None)
         if mode == "int4" and group and weight not in ends:
-            return Requantized(weight, Element.I4, group)
+            return Requantized(weight, Element.I4, group, importance.get(weight))
         return Requantized(weight, Element.I8, weight.columns)
 
     return convert_weights(graph, convert)
 
 
-def calibrate(graph: Graph, tokens: Sequence[int]) -> None:
-    """Tell each requantised weight how strong its inputs are when the file's own weights read a text."""
-    lossy = {weight.base: weight for weight in graph.weights if isinstance(weight, Requantized)}
-    exact = _body(convert_weights(graph, lambda weight: weight.base if isinstance(weight, Requantized) else weight))
-    readers: dict[Op, list[Requantized]] = {}
-    for node in exact.nodes:
-        if isinstance(node, ops.Linear | ops.ExpertLinear) and node.weight in lossy:
-            readers.setdefault(node.x, []).append(lossy[node.weight])
+def calibrate(graph: Graph, tokens: Sequence[int]) -> dict[Weight, Array]:
+    """For each weight, how strong the input of each of its columns is while the model reads a text."""
+    body, importance = _body(graph), dict[Weight, Array]()
+    readers: dict[Op, list[Weight]] = {}
+    for node in body.nodes:
+        if isinstance(node, ops.Linear | ops.ExpertLinear):
+            readers.setdefault(node.x, []).append(node.weight)
 
     def observe(node: Op, result: Array) -> None:
         if node in readers:
             power = np.square(result).reshape(-1, node.width).mean(0)
             power += _DAMPING * np.median(power)
             if np.isfinite(power).all() and power.min() > 0:
-                for weight in readers[node]:
-                    weight.importance = power / power.mean()
+                importance.update(dict.fromkeys(readers[node], power / power.mean()))
 
-    interpret(exact, first_feeds(exact, np.resize(tokens, _CALIBRATION_SHAPE)), observe=observe)
+    interpret(body, first_feeds(body, np.resize(tokens, _CALIBRATION_SHAPE)), observe=observe)
+    return importance
 
 
 def _body(graph: Graph) -> Graph:

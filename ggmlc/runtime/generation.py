@@ -1,19 +1,21 @@
 """The generation loop for runtimes that have none, and the stream that hands text to the caller."""
 
+import operator
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from threading import Event, Thread, current_thread, main_thread
 from typing import Literal
 
 import numpy as np
 
-from ggmlc.errors import GgmlcError
+from ggmlc.errors import ActivationOverflowError
 from ggmlc.targets.backend import Emit, Runner, Sampling
 
 
 class SamplingLoop:
-    """Generates with a runner. A prompt that continues the last text, as a chat's does, reuses its cache."""
+    """Generates with a runner. It keeps the cache of the tokens that a prompt shares with the last text."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -25,21 +27,19 @@ class SamplingLoop:
 
     def __call__(self, prompt: Sequence[int], sampling: Sampling, emit: Emit) -> None:
         text, cached, self._cached = list(prompt), self._cached, []
-        if not (0 < len(cached) < len(text) and text[: len(cached)] == cached):
-            self._runner.reset()
-            cached = []
+        shared = sum(takewhile(bool, map(operator.eq, text[:-1], cached)))  # the last token must give its logits
+        fed = self._runner.rewind(shared)
         random = np.random.default_rng(sampling.seed)
         for _ in range(sampling.max_tokens):
-            logits = self._runner.feed(text[len(cached) :])[-1]
-            cached = text.copy()
-            if not np.isfinite(logits).all():
-                raise GgmlcError("The model's numbers overflowed on this device.", "Compile it for the cpu target.")
+            logits, fed = self._runner.feed(text[fed:])[-1], len(text)
+            if not -np.inf < logits.min() < logits.max() < np.inf:  # all equal, if a norm's squares overflowed
+                raise ActivationOverflowError
             if sampling.temperature:  # the largest after adding Gumbel noise is a draw from the softmax
                 logits = logits + sampling.temperature * random.gumbel(size=len(logits))
             text.append(int(logits.argmax()))
             if not emit(text[-1]) or text[-1] in sampling.stop_tokens:
                 break
-        self._cached = cached
+        self._cached = text[:fed]
 
 
 class Generation:

@@ -12,7 +12,7 @@ from threading import Lock
 import numpy as np
 import psutil
 
-from ggmlc.artifact.manifest import Artifact
+from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.staging import recover
 from ggmlc.errors import DamagedArtifactError, GgmlcError, last_line, quoted, system_errors
 from ggmlc.ir.node import Array
@@ -36,9 +36,10 @@ def load(
     if draft and prompt_lookup:
         raise GgmlcError("--draft and --prompt-lookup are two ways to guess tokens.", "Choose one.")
     artifact = open_intact(Path(path))
+    model = Model(artifact, Speculation(Path(draft) if draft else None) if draft or prompt_lookup else None)
     if draft:
-        _require_usable_draft(open_intact(Path(draft)), artifact)
-    return Model(artifact, Speculation(Path(draft) if draft else None) if draft or prompt_lookup else None)
+        _require_same_vocabulary(open_intact(Path(draft)), artifact)
+    return model
 
 
 def open_intact(path: Path) -> Artifact:
@@ -55,6 +56,8 @@ class Model:
         self.artifact = artifact
         self.backend = get_target(artifact.manifest.target).load(artifact)
         self.notes = [*_memory_warning(artifact), *self.backend.notes]  # what to tell the user
+        if speculation:
+            self.backend.require_speculation(speculation)
         self._speculation = speculation
         self._lock = Lock()
         self._loop: SamplingLoop | None = None
@@ -63,6 +66,7 @@ class Model:
         except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedArtifactError(f"The tokenizer does not load: {quoted(last_line(error), 200)}.") from error
 
+    @system_errors()
     def logits(self, tokens: Iterable[int], *, steps: Sequence[int] | None = None) -> Array:
         """float32 [tokens, vocabulary], from an empty cache, at the artefact's best precision.
 
@@ -82,7 +86,7 @@ class Model:
                 steps = [first] + [1] * (len(ids) - first)
             if self._loop:
                 self._loop.forget()
-            runner.reset()
+            runner.rewind(0)
             for count in steps or [len(ids)]:
                 rows = runner.feed(ids[start : start + count])
                 start += count
@@ -117,19 +121,15 @@ class Model:
         limits = self.artifact.manifest.limits
         self._require_within(len(ids), min(limits.prompt, limits.context - 1), "prompt limit")
         seed = secrets.randbits(32) if seed is None else seed % (1 << 32)
-        sampling = Sampling(min(max_tokens, limits.context - len(ids)), temperature, seed, self.tokenizer.stop_tokens)
+        sampling = Sampling(
+            int(min(max_tokens, limits.context - len(ids))), float(temperature), int(seed), self.tokenizer.stop_tokens
+        )
 
         def produce(emit: Emit) -> None:
-            with self._lock:
+            with self._lock, system_errors():
                 self._generator(ids, sampling, emit)
 
         return Generation(produce, partial(self.tokenizer.stream, after=before), sampling)
-
-    @property
-    def prompt_then_singles(self) -> bool:
-        """Whether the runtime gives logits only for the last token of a prompt."""
-        with self._lock:
-            return self._runner.prompt_then_singles
 
     @cached_property
     def _template_fault(self) -> str | None:
@@ -143,6 +143,8 @@ class Model:
     def _generator(self) -> Generator:
         if native := self.backend.generator(self._speculation):
             return native
+        if fast := self.backend.fast_runner():
+            return SamplingLoop(fast)
         self._loop = SamplingLoop(self._runner)
         return self._loop
 
@@ -173,13 +175,7 @@ def _memory_warning(artifact: Artifact) -> list[str]:
     return [f"The model needs {byte_size(artifact.size)} of memory and {byte_size(available)} is free: it may fail."]
 
 
-def _require_usable_draft(draft: Artifact, main: Artifact) -> None:
-    if (
-        draft.manifest.target not in ("cpu", "gpu", "openvino")
-        or draft.manifest.host_cache
-        or draft.manifest.options.stateless
-    ):
-        raise GgmlcError("The draft is no stateful OpenVINO model.", "Compile it for cpu or gpu.")
+def _require_same_vocabulary(draft: Artifact, main: Artifact) -> None:
     tokens = "openvino_detokenizer.bin"
     if draft.manifest.files.get(tokens) != main.manifest.files.get(tokens):
         raise GgmlcError("The draft has another vocabulary.", "Choose a smaller model of the same family.")

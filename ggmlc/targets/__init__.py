@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ggmlc.errors import GgmlcError, quoted
+from ggmlc.extras import missing_extra
 
 if TYPE_CHECKING:
     from ggmlc.targets.base import Target
@@ -37,15 +38,8 @@ def get_target(name: str) -> "Target":
     module, extra = homes[name := choose(name, tuple(homes), "target")]
     try:
         target: Target = import_module(f"{__name__}.{module}").TARGETS[name]
-    except ModuleNotFoundError as error:
+    except ModuleNotFoundError:
         if extra is None:
             raise
-        raise missing_extra(extra, error) from None
+        raise missing_extra(extra) from None
     return target
-
-
-def missing_extra(extra: str, error: ModuleNotFoundError) -> GgmlcError:
-    return GgmlcError(
-        f"This target needs the package {error.name}, which is not installed.",
-        f'In ggmlc\'s source folder, run: pip install ".[{extra}]"',
-    )

@@ -11,12 +11,13 @@ from ggmlc.ir.node import Array
 
 
 class Runner(Protocol):
-    """Holds the cache of one text."""
+    """Feeds tokens to a model, and holds the state of one text."""
 
-    # True if only the first call after `reset` may feed several tokens, and it gives the last one's logits alone.
+    # True if only the first call after `rewind` may feed several tokens, and it gives the last one's logits alone.
     prompt_then_singles: bool
 
-    def reset(self) -> None: ...
+    def rewind(self, length: int) -> int:
+        """Keep at most the first `length` tokens of the text. Returns how many were kept, which may be none."""
 
     def feed(self, tokens: Sequence[int]) -> Array:
         """The logits after each token, as float32 [tokens, vocabulary]. The caller checks ids and limits."""
@@ -46,20 +47,28 @@ class Backend(ABC):
 
     notes: Sequence[str] = ()  # what the user should know of where and how it runs
     tolerance: float  # the mean KL divergence from float32 arithmetic that its arithmetic explains
-    slow: bool = False  # an emulator, which `verify` spares
+    slow: bool = False  # an emulator, to which `verify` feeds few tokens
 
     @abstractmethod
     def runner(self) -> Runner:
-        """The most precise way to run the artefact. Asked for once."""
+        """The most precise way to run the artefact."""
+
+    def fast_runner(self) -> Runner | None:
+        """The runner to generate with, if the runtime's default precision is lower than that of `runner`."""
+        return None
 
     def generator(self, speculation: Speculation | None) -> Generator | None:
         """The runtime's own way to generate, if it has one. Asked for once."""
-        if speculation:
-            raise GgmlcError("This artefact cannot decode speculatively.", "Compile the model for cpu or gpu.")
         return None
 
-    def first_choices(self, prompts: Sequence[Sequence[int]]) -> list[int] | None:
-        """The likeliest token after each prompt, from a runtime that rewrites the graph before it generates."""
+    def require_speculation(self, speculation: Speculation) -> None:
+        raise GgmlcError(
+            "This artefact cannot decode speculatively.",
+            "Leave out --draft and --prompt-lookup, or compile the model for cpu or gpu.",
+        )
+
+    def first_choices(self, prompts: Sequence[Sequence[int]], precise: bool) -> list[int] | None:
+        """The likeliest token after each prompt in turn, if the vendor's pipeline rewrites the graph to generate."""
         return None
 
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:

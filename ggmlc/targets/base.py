@@ -7,7 +7,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from ggmlc.artifact.manifest import Artifact, HostCache, Interface, Limits, Port
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import HostCache, Interface, Limits, Port
 from ggmlc.checksums import Checksum
 from ggmlc.errors import GgmlcError
 from ggmlc.ir.graph import Graph
@@ -96,6 +97,7 @@ class Target(ABC):
     name: str
     table: OpTable[Any, Any]
     accepts: frozenset[str]  # names of options, beside `weights` and `context`
+    computes_in_float16 = True
 
     def limits(self, options: Options, trained_context: int) -> Limits:
         """By default those of static graphs."""

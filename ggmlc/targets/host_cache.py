@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ggmlc.artifact.manifest import Artifact, CacheEntry, HostCache
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import CacheEntry, HostCache
 from ggmlc.errors import DamagedArtifactError
 from ggmlc.ir import ops
 from ggmlc.ir.graph import IDS, LOGITS, POSITIONS, Graph
@@ -55,16 +56,18 @@ class HostCacheBackend(Backend):
     def runner(self) -> "HostCacheBackend":
         return self
 
-    def reset(self) -> None:
+    def rewind(self, length: int) -> int:
+        kept = min(length, self._filled)
         for rows in self._cache.values():
-            rows[:, :, : self._filled] = 0  # a mask hides old rows, but would not hide a NaN in them
-        self._filled = 0
+            rows[:, :, kept : self._filled] = 0  # a mask hides old rows, but would not hide a NaN in them
+        self._filled = kept
+        return kept
 
     def feed(self, tokens: Sequence[int]) -> Array:
         return np.concatenate([self._step(tokens[i : i + self._chunk]) for i in range(0, len(tokens), self._chunk)])
 
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
-        self.reset()
+        self.rewind(0)
         self.feed(tokens)
         return {name: rows[:, :, : self._filled] for name, rows in self._cache.items()}
 

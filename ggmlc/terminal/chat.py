@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
-from ggmlc.errors import GgmlcError
+from ggmlc.errors import GgmlcError, quoted
 from ggmlc.runtime.generation import Generation
 from ggmlc.terminal import output
 
 Generate = Callable[[str | Sequence[dict[str, str]]], Generation]
 
+_COMMAND = re.compile(r"/[\w?-]+(\s|$)")  # but not a path, such as /etc/hosts
 _HELP = "Type or paste a message. /new starts afresh, /exit or Ctrl-D leaves, and Ctrl-C stops an answer."
 
 
@@ -19,7 +20,7 @@ def answer(generate: Generate, prompt: str | Sequence[dict[str, str]], max_token
         for piece in generation:
             print(output.safe(piece), end="", flush=True)
     print()
-    if generation.finish_reason == "length" and sys.stderr.isatty():
+    if generation.finish_reason == "length":
         count = len(generation.tokens)
         reason = "at --max-tokens" if count == max_tokens else "because the context is full"
         output.note(f"Stopped after {count:,} tokens, {reason}.")
@@ -43,13 +44,19 @@ def chat(generate: Generate, lines: Iterable[str], max_tokens: int, remembers: b
     output.note(_HELP)
     messages: list[dict[str, str]] = []
     for line in filter(None, map(str.strip, lines)):
-        if line in ("/exit", "/quit", "/bye"):
+        if line.lower() in ("/exit", "/quit", "/bye"):
             return
-        if line == "/new":
+        if line.lower() == "/new":
             messages = []
-        elif re.fullmatch(r"/(\w+|\?)", line):
+        elif line.lower() in ("/help", "/?"):
             output.note(_HELP)
+        elif _COMMAND.match(line):
+            output.error(
+                f"{quoted(line, 40)} is not a command, and was not sent. The commands are /new, /help and /exit. "
+                "To send it as a message, start it with two slashes."
+            )
         else:
+            line = line[1:] if line.startswith("/") and _COMMAND.match(line[1:]) else line
             asked = [*messages, {"role": "user", "content": line}]
             try:
                 reply = answer(generate, asked if remembers else line, max_tokens)

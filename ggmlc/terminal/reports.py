@@ -105,6 +105,7 @@ def _manifest_tables(manifest: Manifest, size: int) -> list[Table]:
         ("Weights", manifest.weights.summary),
         ("Limits", f"{limits.context:,} tokens of context, {limits.prompt:,} of prompt"),
         *((name.replace("_", " ").capitalize(), _brief(value)) for name, value in manifest.details.items()),
+        *(("Defect", defect.text) for defect in manifest.defects),
         *(("Checked", line) for line in manifest.checked),
         *(("Not checked", line) for line in manifest.not_checked),
     ]

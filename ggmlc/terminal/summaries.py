@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ggmlc.artifact.manifest import Artifact
+from ggmlc.artifact.folder import Artifact
 from ggmlc.targets.base import OWN_FOLDER
 from ggmlc.terminal import output
 from ggmlc.units import byte_size
@@ -43,11 +43,10 @@ def print_verification(report: "Verification") -> None:
         )
     verdicts = {
         "match": "the artefact gives the file's logits",
-        "lossy": "lossy, and within what its kind of loss explains",
-        "intact": "intact; its logits were not checked",
+        "lossy": "the artefact is sound; it differs from the file only as its lossy weights should",
+        "intact": "the files are intact; the logits were not checked",
     }
+    for fault in report.faults:
+        output.error(fault)
     if report.ok:
         output.result("Verdict   ", verdicts[report.verdict])
-    else:
-        where = f" They first diverge in {report.divergence}." if report.divergence else ""
-        output.error(f"The artefact's logits do not match the file's.{where} Check --source, or compile it anew.")

@@ -51,6 +51,7 @@ def saved_template(vocabulary: Vocabulary) -> str | None:
     if not vocabulary.chat_template:
         return None
     template = _TAG.sub(lambda tag: _LITERAL_OR_REWRITE.sub(_rewrite, tag[0]), vocabulary.chat_template)
+    template = template.replace("\r\n", "\n")  # as Jinja does, and GenAI's engine does not
     if vocabulary.adds_bos:
         return _BEFORE + template.removesuffix("\n") + _AFTER  # Jinja drops a template's last line end
     return template

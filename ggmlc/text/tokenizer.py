@@ -32,6 +32,8 @@ class Tokenizer:
         self._genai = genai.Tokenizer(folder)
         self._lock = Lock()  # GenAI keeps the options of its calls in a map that it does not guard
         self._template_probed = False
+        if "\r" in self._genai.chat_template:  # as after a Git checkout on Windows; Jinja reads every line end as \n
+            self._genai.set_chat_template(self._genai.chat_template.replace("\r\n", "\n"))
         self.has_chat_template = bool(self._genai.chat_template)
         self.stop_tokens: tuple[int, ...] = tuple(
             json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"]

@@ -16,11 +16,12 @@ _SMALLEST_HALF = np.float32(2.0**-24)
 
 
 class Requantized(Weight):
-    def __init__(self, base: Weight, code: Element, group: int) -> None:
+    def __init__(self, base: Weight, code: Element, group: int, importance: Floats | None = None) -> None:
         self.base = base
         self.name, self.rows, self.columns = base.name, base.rows, base.columns
         self.form = Form(code, group)
-        self.importance = np.ones(base.columns, np.float32)  # what a squared error in each column costs
+        # What a squared error in each column costs.
+        self.importance = np.ones(base.columns, np.float32) if importance is None else importance
         self.squares: Squares = {}
 
     def read(self, start: int, stop: int) -> Rows:

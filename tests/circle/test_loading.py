@@ -24,7 +24,7 @@ def altered(artifact, **fields):
 def test_compiling_needs_no_runtime_and_loading_says_what_to_install(compiled, monkeypatch):
     monkeypatch.setitem(sys.modules, "onert", None)
     artifact = compiled("llama")
-    with pytest.raises(GgmlcError, match=r'onert.*pip install ".\[circle\]"'):
+    with pytest.raises(GgmlcError, match=r'onert.*pip install .*"circle-schema>='):
         ggmlc.load(artifact)
 
 
@@ -32,7 +32,7 @@ def test_a_missing_extra_is_named(monkeypatch):
     for name in [name for name in sys.modules if name.startswith(("ggmlc.targets.circle", "circle_schema"))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "circle_schema", None)
-    with pytest.raises(GgmlcError, match=r'pip install ".\[circle\]"'):
+    with pytest.raises(GgmlcError, match=r'pip install .*"circle-schema>='):
         get_target("circle")
 
 
@@ -45,7 +45,7 @@ def test_ids_are_checked_before_onert_sees_them_and_its_death_is_an_error(compil
             model.logits([1, stray])
     (child,) = set(psutil.Process().children()) - before
     child.kill()
-    with pytest.raises(GgmlcError, match="onert crashed"):
+    with pytest.raises(GgmlcError, match="onert was killed"):
         model.logits([1])
 
 

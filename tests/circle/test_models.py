@@ -42,7 +42,9 @@ def test_float_models_match_llama_cpp(compiled, name):
 def test_quantised_models_match_llama_cpp_as_far_as_rounded_activations_can(compiled, case_file, case_lora, name):
     artifact = compiled(name)
     simulated = interpreted(traced(case_file(name), case_lora(name)).rewritten(with_rounding))
-    own, explained = (np.linalg.norm(x[:, :COLUMNS] - recorded(name)) for x in (logits(artifact), simulated))
+    actual = logits(artifact)
+    assert relative_error(actual, recorded(name)) < 0.1  # whatever the interpreter says
+    own, explained = (np.linalg.norm(x[:, :COLUMNS] - recorded(name)) for x in (actual, simulated))
     # A low digit meets a coarsely rounded activation, which at worst doubles the noise.
     assert own < explained * (2.5 if "digits" in artifact.manifest.weights.summary else 1.5)
     assert artifact.manifest.weights.exact

@@ -13,7 +13,7 @@ from ggmlc.ir.node import Op
 from ggmlc.targets import DEVICE_NAMES, get_target
 
 PACKAGE = Path(ggmlc.__file__).parent
-BASICS = {"errors", "checksums", "strings", "units", "options", "child", "once"}
+BASICS = {"errors", "checksums", "strings", "units", "options", "child", "once", "samples", "extras"}
 MAY_IMPORT = {
     "weights": set(),
     "ir": {"weights"},

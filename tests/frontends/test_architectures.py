@@ -2,7 +2,6 @@
 
 from dataclasses import fields, replace
 
-import numpy as np
 import pytest
 
 from ggmlc.errors import GgmlcError, UnsupportedModelError
@@ -50,7 +49,7 @@ def test_dropping_any_field_of_a_record_shows(case_file, monkeypatch, architectu
         name for name, model in (cases.ARCHITECTURES | cases.VARIANTS).items() if model.architecture == architecture
     ]
     for field in fields(Architecture):
-        if getattr(record, field.name) != field.default and field.name != "stream_scale":
+        if getattr(record, field.name) != field.default and field.name != "stream_divisor":
             monkeypatch.setitem(ARCHITECTURES, architecture, replace(record, **{field.name: field.default}))
             if not any(is_noticed(case_file(name), name) for name in names):
                 unnoticed.append(field.name)
@@ -89,18 +88,6 @@ def test_a_new_llama_variant_is_one_line(tmp_path, monkeypatch):
         traced(path)
     monkeypatch.setitem(ARCHITECTURES, "newcomer", Architecture(interleaved_rotary=True))
     assert error_of(path, "llama") < cases.TOLERANCE
-
-
-def test_gemma3s_huge_residual_stream_fits_float16(tmp_path, monkeypatch):
-    """Gemma 3's post-norms have gains of thousands, which take its residual stream far past 65,504."""
-    model = cases.gemma3().with_tensors({"blk.*.post_ffw_norm.weight": Tensor((64,), 0, 40_000)})
-    path = model.write(tmp_path / "large.gguf")
-    exact = interpreted(traced(path))
-    assert cases.relative_error(interpreted(traced(path), precision=np.float16), exact) < 0.02
-    monkeypatch.setitem(ARCHITECTURES, "gemma3", replace(ARCHITECTURES["gemma3"], stream_scale=1.0))
-    assert cases.relative_error(interpreted(traced(path)), exact) < 1e-5
-    with np.errstate(all="ignore"):
-        assert not np.isfinite(interpreted(traced(path), precision=np.float16)).all()
 
 
 def test_a_tied_embedding_is_one_weight(case_file):

@@ -13,7 +13,8 @@ import atheris
 
 with atheris.instrument_imports(include=["ggmlc.artifact", "ggmlc.checksums", "ggmlc.terminal"]):
     import ggmlc
-    from ggmlc.artifact.manifest import MANIFEST, Artifact
+    from ggmlc.artifact.folder import Artifact
+    from ggmlc.artifact.manifest import MANIFEST
     from ggmlc.terminal.reports import print_report
 
 from tests.support.cases import LLAMA

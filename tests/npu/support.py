@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from ggmlc.artifact.manifest import Artifact
+from ggmlc.artifact.folder import Artifact
 from ggmlc.checksums import Checksum
 from ggmlc.targets.backend import Sampling
 from tests.support.cases import CASES

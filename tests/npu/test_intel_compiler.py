@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import ggmlc
-from ggmlc.artifact.manifest import Artifact
+from ggmlc.artifact.folder import Artifact
 from ggmlc.targets.openvino.npu.machine import PLATFORMS
 from tests.npu.support import WINE_PYTHON, compile_under_wine, deepened
 from tests.support.cases import TYPES

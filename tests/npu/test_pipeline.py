@@ -42,7 +42,7 @@ def test_logits_are_llama_cpps(name, compiled):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "qwen35")) for name in ARCHITECTURES]
 )
-def test_genai_starts_each_prompt_afresh(name, compiled):
+def test_each_prompt_starts_afresh(name, compiled):
     model = ggmlc.load(compiled(name, context=64, prefill_chunk=8))
     prompts = [TOKENS[:1], TOKENS[:PROMPT]]
     answers = [assert_likeliest(model, prompt) for prompt in prompts]
@@ -57,15 +57,15 @@ def test_genai_starts_each_prompt_afresh(name, compiled):
     ],
 )
 def test_a_deep_model_is_right_with_its_saved_properties(name, compiled, tmp_path):
-    """`logits` leaves the graph uncut, and `run` and the device do not. Cuts round to float16, which layers amplify."""
+    """Between partitions the pipeline rounds to float16, which layers amplify."""
     artifact = compiled(
         deepened(name, 12 if name in ("gemma3", "gemma4") else 9, Type.Q4_0), context=64, prefill_chunk=16
     )
     core = ov.Core()
     core.set_property("CPU", PRECISE_CPU)
     properties = read_config(artifact) | {"NPUW_DEVICES": "CPU"}
-    runner = OpenVinoRunner(core.compile_model(read_model(core, artifact), "NPU", properties), prompt_then_singles=True)
-    logits = np.concatenate([runner.feed(TOKENS[:PROMPT]), *(runner.feed([token]) for token in TOKENS[PROMPT:])])
+    runner = OpenVinoRunner(core.compile_model(read_model(core, artifact), "NPU", properties))
+    logits = np.concatenate([runner.feed(TOKENS[:PROMPT])[-1:], *(runner.feed([token]) for token in TOKENS[PROMPT:])])
     assert relative_error(logits, on_cpu(tmp_path / "model.gguf", TOKENS, tmp_path)[PROMPT - 1 :]) < 3e-2
 
 
@@ -99,8 +99,21 @@ def test_the_limits_hold_to_the_last_position(trained, options, prompt, compiled
     assert len(generated(model, text[: prompt - 1], room)) == room
 
 
-def test_genai_takes_a_prompt_past_its_own_default_limit(compiled):
+def test_a_prompt_of_several_default_chunks(compiled):
     assert_likeliest(ggmlc.load(compiled("llama")), (LONG_TEXT * 6)[:1100])
+
+
+def test_genai_is_right_with_its_own_default_lengths_and_fails_aloud_past_the_tables(compiled, case_file, tmp_path):
+    folder = compiled("llama", context=64).path
+    uncut = {"NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE"}
+    prompt = ov.Tensor(np.array([LONG_TEXT]))
+    (token,) = genai.LLMPipeline(folder, "NPU", **uncut).generate(prompt, max_new_tokens=1).tokens[0]
+    logits = on_cpu(case_file("llama"), LONG_TEXT, tmp_path)[-1]
+    assert logits.max() - logits[token] < 0.2 * logits.std()
+    with pytest.raises(RuntimeError):
+        genai.LLMPipeline(folder, "NPU", **uncut, MAX_PROMPT_LEN=2048).generate(prompt, max_new_tokens=1)
+    with pytest.raises(RuntimeError):
+        genai.LLMPipeline(folder, "CPU").generate(ov.Tensor(np.array([LONG_TEXT * 6])), max_new_tokens=1)
 
 
 def test_run_and_verify_say_where_they_ran(compiled, cli):
@@ -134,7 +147,7 @@ def test_smollm2(kind, smollm2, tmp_path):
 @pytest.mark.parametrize(("name", "layers"), [("llama", 2), ("llama", 8), ("gemma3", 6), ("gemma4", 4), ("qwen35", 4)])
 def test_in_genai_alone_a_lone_token_sees_nothing_of_the_last_text(compiled, name, layers):
     model = ggmlc.load(artifact := compiled(deepened(name, layers), context=64, prefill_chunk=8))
-    pipeline = genai.LLMPipeline(artifact.path, "NPU", **model.backend.pipeline_properties(None))
+    pipeline = genai.LLMPipeline(artifact.path, "NPU", NPUW_DEVICES="CPU", **read_config(artifact))
 
     def answer(prompt):
         result = pipeline.generate(ov.Tensor(np.array([prompt])), max_new_tokens=8, ignore_eos=True)

@@ -4,17 +4,17 @@ import msgspec
 import numpy as np
 import pytest
 
-from ggmlc.artifact.manifest import Artifact
+from ggmlc.artifact.folder import Artifact
 from ggmlc.checksums import Checksum
 from ggmlc.ir import ops
 from ggmlc.ir.types import TensorType
 from ggmlc.passes.weights import convert_weights
-from ggmlc.targets.onnx.storage import in_half
 from ggmlc.weights.views import Dense
 from tests.support import cases
 from tests.support.graphs import interpreted, traced
 from tests.support.tiny import seeded
 
+FLOAT16_CEILING = 0.03  # relative error at the worst position; a dropped feature gives over 0.1
 REFUSED = {name: "mixture of experts" for name in cases.CASES if cases.CASES[name].keys.get("expert_count")}
 REFUSED |= dict.fromkeys(cases.RECURRENT, "recurrent layers")
 SUPPORTED = [name for name in cases.CASES if name not in REFUSED]
@@ -26,8 +26,16 @@ def supported(*quick):
 
 
 def excess_error(logits, name, path, lora=None):
-    """The distance from llama.cpp's logits, in units of the distance that rounding every value to float16 causes."""
-    simulated = interpreted(convert_weights(traced(path, lora), in_half), precision=np.float16)
+    """The distance from llama.cpp's logits, in units of the distance that rounding every value to float16 causes.
+
+    That unit comes from ggmlc's interpreter, so a fault there would stretch it. The ceiling holds whatever it is.
+    """
+
+    def rounded(weight):
+        return Dense(weight.name, weight.rows, weight.columns, lambda *rows: weight.floats(*rows).astype(np.float16))
+
+    assert cases.relative_error(logits, cases.recorded(name)) < FLOAT16_CEILING
+    simulated = interpreted(convert_weights(traced(path, lora), rounded), precision=np.float16)
     own, explained = (np.linalg.norm(x[:, : cases.COLUMNS] - cases.recorded(name)) for x in (logits, simulated))
     return own / explained
 

@@ -52,7 +52,7 @@ def test_the_export_matches_llama_cpp(exported, case_file):
 def test_a_missing_runtime_is_named(exported, monkeypatch):
     monkeypatch.delitem(sys.modules, "ggmlc.targets.onnx.library", raising=False)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ggmlc.GgmlcError, match=r'onnxruntime.*pip install "\.\[ascend\]"'):
+    with pytest.raises(ggmlc.GgmlcError, match=r'`ascend` extra.*pip install .*"onnxruntime>='):
         ggmlc.load(exported)
 
 

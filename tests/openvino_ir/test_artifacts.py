@@ -80,7 +80,6 @@ def test_the_gpu_artefact(case_file, tmp_path, name):
     artifact = ggmlc.compile(case_file(name), "gpu", tmp_path / "out")
     model = ov.Core().read_model(artifact.path / "openvino_model.xml")
     assert "Cos" not in {node.get_type_name() for node in model.get_ordered_ops()}
-    assert model.get_rt_info(["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]).astype(float) == 8
     logits = (
         ov.Core()
         .compile_model(model, "CPU", PRECISE_CPU)

@@ -1,5 +1,8 @@
 """GenAI rewrites a graph before it runs it, so its tokens are held to the logits of the graph as written."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -34,7 +37,8 @@ def assert_continues_a_padded_batch(folder, **properties):
 @pytest.mark.parametrize("backend", ["PA", "SDPA"])
 @pytest.mark.parametrize("name", [*cases.ARCHITECTURES, "olmo3", *SUMMED_HEADS])
 def test_a_padded_batch(exported, name, backend):
-    choice = {} if (name, backend) == ("gemma2", "PA") else {"ATTENTION_BACKEND": backend}  # it falls back by itself
+    falls_back = backend == "PA" and name in ("gemma2", *cases.RECURRENT)
+    choice = {} if falls_back else {"ATTENTION_BACKEND": backend}
     assert_continues_a_padded_batch(exported(name), **choice)
 
 
@@ -46,7 +50,7 @@ def test_another_devices_folder_on_the_cpu(case_file, tmp_path, target, name):
     assert_continues_a_padded_batch(folder, ATTENTION_BACKEND="SDPA")
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma4", "gpt-oss", "qwen35", "Q4_K"])
+@pytest.mark.parametrize("name", ["llama", "gemma4", "gpt-oss", "Q4_K"])
 def test_continuous_batching_with_split_prompts_and_shared_prefixes(exported, name):
     """As Model Server runs a model."""
     model, scheduler = ggmlc.load(exported(name)), genai.SchedulerConfig()
@@ -67,7 +71,7 @@ def test_the_logits_of_a_prompt_can_be_skipped(exported, name):
 def test_a_prompt_whose_logits_cannot_be_skipped_goes_through_in_pieces(exported):
     backend = ggmlc.load(exported("Q4_K")).backend
     assert backend.pipeline_properties(None)["scheduler_config"].max_num_batched_tokens == 512
-    assert ggmlc.load(exported("Q4_0")).backend.pipeline_properties(None) == {}
+    assert ggmlc.load(exported("Q4_0")).backend.pipeline_properties(None) == {"KV_CACHE_PRECISION": "f16"}
 
 
 def test_an_answer_ends_with_the_context_unless_told_otherwise(case_file, tmp_path):
@@ -75,6 +79,44 @@ def test_an_answer_ends_with_the_context_unless_told_otherwise(case_file, tmp_pa
     assert len(pipeline.generate(ov.Tensor(np.array([cases.TOKENS])), ignore_eos=True).tokens[0]) == 6
 
 
-def test_speculation_without_paging_is_refused(exported):
-    with pytest.raises(GgmlcError, match="needs paged attention, which the model lacks"):
-        str(ggmlc.load(exported("gemma2"), prompt_lookup=True).generate("Hi"))
+@pytest.mark.parametrize("name", ["gemma2", "qwen35"])
+def test_speculation_without_paging_is_refused_before_loading(exported, name):
+    for model, options, role in [
+        (name, {"prompt_lookup": True}, "model"),
+        (name, {"draft": exported("llama")}, "model"),
+        ("llama", {"draft": exported(name)}, "draft"),
+    ]:
+        with pytest.raises(GgmlcError, match=f"needs paged attention, which the {role} lacks.*Leave out --draft"):
+            ggmlc.load(exported(model), **options)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "rope-yarn", "mistral3"])
+def test_a_gpu_artefact_is_right_past_its_context_and_the_trained_one(case_file, exported, tmp_path, name):
+    folder = ggmlc.compile(case_file(name), "gpu", tmp_path / "out", context=16).path
+    pipeline = genai.LLMPipeline(folder, "CPU", **PRECISE_CPU)
+    answer = pipeline.generate(ov.Tensor(np.array([TEXT[:9]])), max_new_tokens=40, ignore_eos=True).tokens[0]
+    assert likeliest(ggmlc.load(exported(name)), TEXT[:9], answer) == answer
+
+    def logits(folder, start):
+        request = ov.Core().compile_model(folder / "openvino_model.xml", "CPU", PRECISE_CPU).create_infer_request()
+        feeds = [np.array([cases.TOKENS]), np.ones((1, 24), int), start + np.arange(24)[None], np.zeros(1, np.int32)]
+        return request.infer(feeds)["logits"][0]
+
+    for start in (4085, 3 * 4096 - 7):  # across a carry into the second digit of the position
+        assert cases.relative_error(logits(folder, start), logits(exported(name), start)) < cases.TOLERANCE
+
+
+MEMORY_GROWTH = """
+import sys, psutil, ggmlc
+model, sizes = ggmlc.load(sys.argv[1]), []
+for length in range(1, 301):
+    str(model.generate("x" * length, raw=True, max_tokens=4))
+    sizes.append(psutil.Process().memory_info().rss)
+print(sizes[-1] - sizes[0])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "qwen35", "gemma4"])
+def test_memory_stays_level_over_prompts_of_many_lengths(exported, name):
+    assert int(subprocess.check_output([sys.executable, "-c", MEMORY_GROWTH, exported(name)])) < 150e6

@@ -26,7 +26,13 @@ def settings(folder):
 
 @pytest.mark.parametrize(
     ("name", "target", "pipeline"),
-    [("llama", "cpu", "LM_CB"), ("llama", "gpu", "LM_CB"), ("gemma2", "cpu", "LM"), ("llama", "npu", "LM")],
+    [
+        ("llama", "cpu", "LM_CB"),
+        ("llama", "gpu", "LM_CB"),
+        ("gemma2", "cpu", "LM"),
+        ("qwen35", "gpu", "LM"),
+        ("llama", "npu", "LM"),
+    ],
 )
 def test_the_graph_names_the_device_and_a_pipeline_that_takes_the_model(case_file, tmp_path, name, target, pipeline):
     folder = ggmlc.compile(case_file(name), target, tmp_path / "out").path
@@ -35,7 +41,10 @@ def test_the_graph_names_the_device_and_a_pipeline_that_takes_the_model(case_fil
     expected = (
         json.loads((folder / "npu_config.json").read_bytes()) | {"MAX_PROMPT_LEN": 2048} if target == "npu" else {}
     )
-    assert json.loads(chosen["plugin_config"]) == expected
+    assert json.loads(chosen["plugin_config"]) == expected | (
+        {"CPU_RUNTIME_CACHE_CAPACITY": "64"} if name == "gemma2" else {}
+    )
+    assert chosen["enable_prefix_caching"] == ("true" if pipeline == "LM_CB" else "false")
 
 
 def test_the_config_says_that_it_generates_text(exported):

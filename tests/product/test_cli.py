@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import shutil
@@ -5,6 +6,7 @@ import subprocess
 import sys
 import xml.etree.ElementTree as ET
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from prompt_toolkit.application import create_app_session
@@ -13,8 +15,10 @@ from typer.testing import CliRunner
 
 import ggmlc
 from ggmlc.cli import app
+from ggmlc.targets.openvino.backends import reported
 from ggmlc.terminal import output
 from ggmlc.terminal.chat import chat, typed_messages
+from ggmlc.terminal.piped import piped_prompt
 from tests.support import cases
 from tests.support.tiny import TEMPLATE, Type
 
@@ -32,7 +36,7 @@ def test_compile_run_and_verify(cli, case_file, tmp_path):
     assert "exact" in compiled.stdout and compiled.stdout.endswith("ggmlc run mixed-cpu\n")
     asked = cli("run", "mixed-cpu", "--prompt", "Hi\nthere", "--max-tokens", 8)
     piped = cli("run", "mixed-cpu", "--max-tokens", 8, input="\ufeffHi\r\nthere\r\n")
-    assert (asked.returncode, asked.stderr) == (0, "")
+    assert (asked.returncode, asked.stderr) == (0, "note: Stopped after 8 tokens, at --max-tokens.\n")
     assert asked.stdout == piped.stdout != "\n"
     assert json.loads(cli("verify", "mixed-cpu", "--json").stdout)["verdict"] == "match"
 
@@ -157,12 +161,57 @@ def test_a_full_disk_under_standard_output_is_one_error(case_file):
 
 def test_a_chat_remembers_until_told_not_to_and_outlives_a_long_message(case_file, tmp_path, capsys):
     model, asked = ggmlc.load(ggmlc.compile(case_file("llama"), "cpu", tmp_path / "out", context=200)), []
-    lines = ["one", "x" * 300, "/help", " ", "two", "/new", "three", "/exit", "four"]
+    lines = ["one", "x" * 300, "/help", " ", "two", "/NEW", "three", "/exit", "four"]
     chat(
         lambda messages: asked.append(len(messages)) or model.generate(messages, max_tokens=3), lines, 3, remembers=True
     )
     assert asked == [1, 3, 3, 1]
     assert "prompt limit" in capsys.readouterr().err
+
+
+def test_an_unknown_command_is_not_sent_to_the_model(case_file, tmp_path, capsys):
+    model, sent = ggmlc.load(ggmlc.export_ir(case_file("llama"), tmp_path / "out")), []
+    lines = ["/system Be brief.", "/clear", "/new topic", "//no_think Hi", "/etc/hosts is what?", "// a comment"]
+    chat(lambda text: sent.append(text) or model.generate(text, max_tokens=1), lines, 1, remembers=False)
+    assert sent == ["/no_think Hi", "/etc/hosts is what?", "// a comment"]
+    assert capsys.readouterr().err.count("is not a command") == 3
+
+
+def test_a_piped_document_comes_before_the_prompt_and_a_full_context_is_reported(cli, case_file, tmp_path):
+    ggmlc.compile(case_file("llama"), "cpu", tmp_path / "out", context=48)
+    both = cli("run", "out", "--prompt", "Sum it up.", input="A letter.\r\n")
+    assert both.stdout == cli("run", "out", "--prompt", "A letter.\n\nSum it up.").stdout != "\n"
+    assert (both.returncode, "because the context is full" in both.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("piped", "question", "raw", "prompt"),
+    [(b"", "Q", False, "Q"), (b" \n", "Q", True, "Q"), (b"a\n", "b", True, "a\nb"), (b"a\n", None, True, "a")],
+)
+def test_how_a_pipe_and_a_prompt_are_joined(monkeypatch, piped, question, raw, prompt):
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BytesIO(piped)))
+    assert piped_prompt(question, raw) == prompt
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_piped_text_in_another_encoding_is_refused(monkeypatch, encoding):
+    text = "caf\xe9" if encoding == "cp1252" else "tea"
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BytesIO(text.encode(encoding))))
+    with pytest.raises(ggmlc.GgmlcError, match="not UTF-8"):
+        piped_prompt("Q", raw=False)
+
+
+def test_the_summary_says_which_longrope_factors_were_taken(tmp_path):
+    path = cases.longrope(original=1024).write(tmp_path / "model.gguf")
+    long, short = (ggmlc.compile(path, "cpu", tmp_path / "out", context=n, force=True).notes[0] for n in (None, 1024))
+    assert "its long factors" in long and "--context 1024 or less" in long
+    assert "its short factors" in short and "--context above 1024" in short
+
+
+@pytest.mark.parametrize("text", ["std::bad_alloc", "Failed to allocate 8 bytes of memory", "CL_OUT_OF_HOST_MEMORY"])
+def test_a_runtime_out_of_memory_does_not_blame_the_driver(text):
+    with pytest.raises(ggmlc.GgmlcError, match=r"memory ran out\. Close other programs"), reported("load it", "GPU"):
+        raise RuntimeError(f"Exception from core.cpp:\n{text}\n")
 
 
 def test_a_paste_is_one_message_and_ctrl_c_drops_a_line():

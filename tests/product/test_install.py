@@ -1,5 +1,6 @@
 """ggmlc as a user installs it, away from the checkout."""
 
+import shlex
 import subprocess
 import sys
 import venv
@@ -36,7 +37,10 @@ def test_from_a_wheel_and_from_a_git_url(smollm2, tmp_path):
         assert "Paris" in run("ggmlc", "run", "out", "--prompt", "What is the capital of France?")
         for target in ("ascend", "qnn", "circle"):
             (line,) = run("ggmlc", "compile", smollm2("Q4_0"), "--target", target, status=1).splitlines()
-            assert f'pip install ".[{target}]"' in line
+            assert f"`{target}` extra" in line and "python -m pip install " in line
+        if not isinstance(source, Path):  # the advice works away from the source folder
+            run(*shlex.split(line.partition("run: ")[2]))
+            run("ggmlc", "compile", smollm2("Q4_0"), "--target", "circle")
         run("python", "-m", "pip", "uninstall", "--yes", "ggmlc")
     assert "Paris" in run("python", "-c", WITH_GENAI_ALONE)
 

@@ -6,33 +6,68 @@ from pathlib import Path
 import pytest
 
 import ggmlc
+from ggmlc.errors import GgmlcError
 from ggmlc.targets import DEVICE_NAMES
+from tests.support import cases
 from tests.support.extras import skip_without
 from tests.support.tiny import Type, decoder
 
-ARCHIVES = Path(__file__).parents[1] / "data" / "format-1"
+DATA = Path(__file__).parents[1] / "data"
 MODEL = decoder("llama", hidden=64, layers=1, tied=True).with_keys({"context_length": 64}).quantized(Type.Q4_0)
-PROSE = "A quick brown fox jumps over the lazy dog."
+RECURRENT = cases.qwen35().with_keys({"context_length": 64}).quantized(Type.Q4_0)
 
 
-@pytest.mark.parametrize("target", DEVICE_NAMES)
-def test_format_1(tmp_path, target):
-    skip_without(target)
-    shutil.unpack_archive(ARCHIVES / f"{target}.zip", tmp_path / "artefact")
-    assert ggmlc.inspect(tmp_path / "artefact").manifest.format == 1
-    assert ggmlc.verify(tmp_path / "artefact", MODEL.write(tmp_path / "model.gguf")).verdict in ("match", "lossy")
-    assert len(str(ggmlc.load(tmp_path / "artefact").generate("Hi", max_tokens=4))) > 0
+@pytest.fixture
+def unpacked(tmp_path):
+    """Unpacks an artefact beside the file that it was compiled from."""
+
+    def unpack(archive, model=MODEL):
+        model.write(tmp_path / "model.gguf")
+        shutil.unpack_archive(DATA / f"{archive}.zip", tmp_path / "artefact")
+        return tmp_path / "artefact"
+
+    return unpack
 
 
-def test_a_head_with_offsets_from_0_1_runs_right_and_verify_says_that_genai_alone_would_not(tmp_path):
-    shutil.unpack_archive(ARCHIVES / "cpu-offsets.zip", tmp_path / "artefact")
-    model = ggmlc.load(tmp_path / "artefact")
-    for length in range(2, len(PROSE), 3):
-        generation = model.generate(PROSE[:length], raw=True, max_tokens=1)
-        str(generation)
-        logits = model.logits(model.tokenizer.encode(PROSE[:length]))[-1]
+@pytest.mark.parametrize("name", [*DEVICE_NAMES, "npu-blob"])
+def test_format_1(unpacked, name):
+    skip_without(name)
+    folder = unpacked(f"format-1/{name}")
+    assert ggmlc.inspect(folder).manifest.format == 1
+    assert ggmlc.verify(folder).verdict in ("match", "lossy")
+    assert len(str(ggmlc.load(folder).generate("Hi", max_tokens=4))) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "defect"),
+    [("cpu-recurrent", RECURRENT, "recurrent layers"), ("gpu-short", MODEL, "past 32 tokens")],
+)
+def test_verify_says_which_must_be_compiled_anew_for_genai(unpacked, tmp_path, name, model, defect):
+    folder = unpacked(f"format-1/{name}", model)
+    with_source = ggmlc.verify(folder)
+    (tmp_path / "model.gguf").unlink()
+    for report in (with_source, ggmlc.verify(folder)):
+        (fault,) = report.faults
         assert (
-            logits.max() - logits[generation.tokens or [*model.tokenizer.stop_tokens]].max() < 0.1
-        )  # which bfloat16 explains
-    report = ggmlc.verify(tmp_path / "artefact", MODEL.quantized(Type.Q4_1).write(tmp_path / "model.gguf"))
-    assert (report.verdict, "GenAI" in report.divergence, report.comparison.top1_agreement) == ("mismatch", True, 1)
+            report.verdict == "mismatch" and defect in fault and "compiled anew before it is used from GenAI" in fault
+        )
+    assert with_source.comparison.kl < 1e-4
+
+
+def test_ggmlc_itself_runs_a_leaking_artefact_safely(unpacked):
+    folder, text = unpacked("format-1/cpu-recurrent", RECURRENT), "A quick brown fox"
+    model = ggmlc.load(folder)
+    for prompt in (text, f"{text} has a secret"):
+        str(model.generate(prompt, raw=True, max_tokens=1))
+    again, fresh = (str(each.generate(text, raw=True, max_tokens=8)) for each in (model, ggmlc.load(folder)))
+    assert again == fresh
+    with pytest.raises(GgmlcError, match="recurrent layers"):
+        ggmlc.load(folder, prompt_lookup=True)
+
+
+def test_an_artefact_of_no_release_is_refused_and_can_be_replaced(unpacked, tmp_path):
+    folder = unpacked("unreleased-npu")
+    for use in (ggmlc.load, ggmlc.verify, ggmlc.inspect):
+        with pytest.raises(GgmlcError, match="Compile its GGUF file anew"):
+            use(folder)
+    assert ggmlc.verify(ggmlc.compile(tmp_path / "model.gguf", "npu", folder, force=True)).verdict == "match"

@@ -86,8 +86,9 @@ class Scripted:
     def __init__(self, logits):
         self.logits, self.fed = np.array([logits], np.float32), []
 
-    def reset(self):
-        self.fed.append("reset")
+    def rewind(self, length):
+        self.fed.append(f"keep {length}")
+        return length
 
     def feed(self, tokens):
         self.fed.append(list(tokens))
@@ -99,7 +100,7 @@ def test_the_loop_stops_at_a_stop_token_and_reuses_its_cache():
     loop, sampling = SamplingLoop(runner), Sampling(5, 0.0, 0, stop_tokens=(2,))
     for prompt in ([0, 1], [0, 1, 2, 1], [1, 1]):
         loop(prompt, sampling, lambda token: emitted.append(token) or True)
-    assert (emitted, runner.fed) == ([2, 2, 2], ["reset", [0, 1], [2, 1], "reset", [1, 1]])
+    assert (emitted, runner.fed) == ([2, 2, 2], ["keep 0", [0, 1], "keep 2", [2, 1], "keep 0", [1, 1]])
 
 
 def test_the_loop_samples_from_the_softmax():

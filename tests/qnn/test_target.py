@@ -32,9 +32,9 @@ def test_an_unknown_or_missing_soc_gets_the_list(case_file, tmp_path, soc):
 
 def test_a_missing_extra_is_named(case_file, compiled, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime_qnn", None)
-    with pytest.raises(ggmlc.GgmlcError, match=r'onnxruntime_qnn.*pip install "\.\[qnn\]"'):
+    with pytest.raises(ggmlc.GgmlcError, match=r'`qnn` extra.*pip install .*"onnxruntime-qnn>='):
         ggmlc.compile(case_file("Q4_0"), "qnn", tmp_path / "out", **SMALL)
-    with pytest.raises(ggmlc.GgmlcError, match=r"\[qnn\]"):
+    with pytest.raises(ggmlc.GgmlcError, match="`qnn` extra"):
         ggmlc.load(compiled)
 
 

@@ -47,7 +47,7 @@ def type_rows(folder):
 
 def op_rows():
     tables = [get_target(target).table.entries for target in DEVICE_NAMES]
-    for op in sorted(tables[0], key=lambda op: op.__name__):
+    for op in sorted(set.intersection(*map(set, tables)), key=lambda op: op.__name__):
         yield op.__name__, *(" or ".join(dict.fromkeys(entry.support for entry in entries[op])) for entries in tables)
 
 

@@ -20,6 +20,7 @@ from ggmlc.ir.ops.arithmetic import (
     Tanh,
     TopK,
     Unary,
+    scaled,
 )
 from ggmlc.ir.ops.attention import (
     MASKED,
@@ -90,4 +91,5 @@ __all__ = [
     "Unary",
     "Unsqueeze",
     "ZeroPadding",
+    "scaled",
 ]

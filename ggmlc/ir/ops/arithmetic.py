@@ -6,6 +6,7 @@ from abc import abstractmethod
 import numpy as np
 
 from ggmlc.ir.node import Array, Op, Values
+from ggmlc.ir.ops.tensor import Scalar
 from ggmlc.ir.types import Kind, TensorType, broadcast, require
 
 
@@ -36,6 +37,10 @@ class Multiply(Binary):
 class Divide(Binary):
     def evaluate(self, value: Values) -> Array:
         return np.asarray(value(self.left) / value(self.right))
+
+
+def scaled(x: Op, factor: float) -> Op:
+    return x if factor == 1 else Multiply(x, Scalar(factor))
 
 
 class Unary(Op):

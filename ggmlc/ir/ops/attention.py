@@ -11,6 +11,7 @@ from ggmlc.ir.types import Kind, TensorType, require
 
 # Far below any score, yet a score can be added to it in float16. A row of infinities would soften to NaN.
 MASKED = -32768.0
+_QUERIES_AT_ONCE = 128  # in the interpreter, so that a long text's scores do not take gigabytes
 
 
 class PositionFunction(Op):
@@ -137,11 +138,17 @@ class Attention(Op):
         return self.queries.size(1) // self.keys.size(1)
 
     def evaluate(self, value: Values) -> Array:
+        queries, mask = value(self.queries), value(self.mask)
         keys, values = value(self.keys).repeat(self.group, 1), value(self.values).repeat(self.group, 1)
-        scores = value(self.queries) @ keys.swapaxes(2, 3) * self.scale
-        if self.soft_cap is not None:
-            scores = np.tanh(scores / self.soft_cap) * self.soft_cap
-        scores = scores + value(self.mask)
-        if self.sinks is not None:
-            scores = np.concatenate([scores, np.broadcast_to(value(self.sinks), (*scores.shape[:3], 1))], -1)
-        return np.asarray(softmax(scores)[..., : keys.shape[2]] @ values)
+
+        def attend(rows: slice) -> Array:
+            scores = queries[:, :, rows] @ keys.swapaxes(2, 3) * self.scale
+            if self.soft_cap is not None:
+                scores = np.tanh(scores / self.soft_cap) * self.soft_cap
+            scores = scores + mask[:, :, rows]
+            if self.sinks is not None:
+                scores = np.concatenate([scores, np.broadcast_to(value(self.sinks), (*scores.shape[:3], 1))], -1)
+            return np.asarray(softmax(scores)[..., : keys.shape[2]] @ values)
+
+        starts = range(0, queries.shape[2], _QUERIES_AT_ONCE)
+        return np.concatenate([attend(slice(start, start + _QUERIES_AT_ONCE)) for start in starts], 2)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ggmlc.artifact.manifest import Artifact, HostCache
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import HostCache
 from ggmlc.child import Child
 from ggmlc.errors import DamagedArtifactError, GgmlcError
 from ggmlc.ir.node import Array

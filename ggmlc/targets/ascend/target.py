@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ggmlc.artifact.manifest import Artifact, HostCache, Limits
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import HostCache, Limits
 from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.ir.node import Array
 from ggmlc.options import Options
@@ -97,8 +98,9 @@ class AscendTarget(OnnxTarget):
                 raise DamagedArtifactError(f"The bundle has no zero-valued ref data for the cache {quoted(name)}.")
             return np.zeros(zeros[name].shape, zeros[name].element)
 
-        model = files.located(states.portable_model(bundle, artifact.path), bundle.stored)
-        return onnx_runtime_backend(artifact, model, artifact.path, allocate)
+        model = states.portable_model(bundle, artifact.path)
+        files.located(model, bundle.stored)
+        return onnx_runtime_backend(artifact, model, allocate)
 
 
 def _open(artifact: Artifact) -> tuple[Bundle, Path, HostCache]:

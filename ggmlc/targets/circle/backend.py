@@ -8,9 +8,11 @@ from functools import partial
 import msgspec
 import psutil
 
-from ggmlc.artifact.manifest import MANIFEST, Artifact
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import MANIFEST
 from ggmlc.child import Child, ChildError
 from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
+from ggmlc.extras import install_command
 from ggmlc.ir.graph import LOGITS
 from ggmlc.ir.node import Array
 from ggmlc.targets.backend import Backend
@@ -46,7 +48,7 @@ class CircleBackend(Backend):
         self._child = Child(
             "onert",
             partial(_open, artifact),
-            next_step='Install the tested version with pip install ".[circle]", and compile the model anew.',
+            next_step=f"Install the tested version with {install_command('circle')}, and compile the model anew.",
             environment={name: os.environ.get(name, value) for name, value in defaults.items()},
         )
 
@@ -54,8 +56,8 @@ class CircleBackend(Backend):
         return self
 
     @_with_reason()
-    def reset(self) -> None:
-        self._child.call(HostCacheBackend.reset)
+    def rewind(self, length: int) -> int:
+        return self._child.call(HostCacheBackend.rewind, length)
 
     @_with_reason()
     def feed(self, tokens: Sequence[int]) -> Array:

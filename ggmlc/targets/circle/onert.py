@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
+from ggmlc.extras import install_command
 from ggmlc.ir.node import Array
 from ggmlc.targets.circle.schema import Operator, Type, circle
 
@@ -26,7 +27,7 @@ def library_path() -> Path:
     if spec is None or spec.origin is None:
         raise GgmlcError(
             "Running a Circle model needs the package onert, which is not installed.",
-            'On Linux with Python 3.11 or 3.12, in ggmlc\'s source folder, run: pip install ".[circle]"',
+            f"It needs Linux, and Python 3.11 or 3.12. There, run: {install_command('circle')}",
         )
     return Path(spec.origin).parent / "native" / "libonert.so"
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from ggmlc.artifact.manifest import Artifact, Limits
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import Limits
 from ggmlc.errors import GgmlcError
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.types import TOKENS
@@ -39,6 +40,7 @@ class CircleTarget(Target):
     name = "circle"
     table = TABLE
     accepts = frozenset({"prefill_chunk"})
+    computes_in_float16 = False
 
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
         assert limits.prefill_chunk is not None

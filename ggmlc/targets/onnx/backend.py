@@ -1,19 +1,20 @@
 """Runs float16 graphs over a cache that the host keeps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto
 
-from ggmlc.artifact.manifest import Artifact
-from ggmlc.errors import DamagedArtifactError, GgmlcError, last_line, quoted
+from ggmlc.artifact.folder import Artifact
+from ggmlc.errors import DamagedArtifactError, quoted, vendor_errors
+from ggmlc.extras import missing_extra
 from ggmlc.ir.graph import IDS, LOGITS
 from ggmlc.ir.node import Array
-from ggmlc.targets import missing_extra
 from ggmlc.targets.host_cache import Execute, HostCacheBackend
+from ggmlc.targets.onnx.files import resolve_locations
 
 CPU_TOLERANCE = 1e-3
 DEVICE_TOLERANCE = 1e-2  # an NPU rounds every result to float16, where the CPU keeps most in float32
@@ -57,20 +58,24 @@ def run_session(session: Any, feeds: Mapping[str, Array]) -> dict[str, Array]:
     return dict(zip(names, session.run(names, dict(feeds)), strict=True))
 
 
-def onnx_runtime_backend(artifact: Artifact, model: bytes, folder: Path, allocate: Allocate = _zeros) -> HalfBackend:
-    """Runs a graph of any token count, whose external data lie in `folder`, on CANN if present or else the CPU."""
+def onnx_runtime_backend(artifact: Artifact, model: ModelProto, allocate: Allocate = _zeros) -> HalfBackend:
+    """Runs a graph of any token count, whose weights lie in the artefact, on CANN if present or else the CPU."""
     try:
         from ggmlc.targets.onnx.library import ort
-    except ModuleNotFoundError as error:
-        raise missing_extra("ascend", error) from None
+    except ModuleNotFoundError:
+        raise missing_extra("ascend") from None
 
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # errors come as exceptions
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(resolve_locations(model, artifact))
+    )
     # As a whole graph, CANN would compile each new shape anew, and leave the result in the current folder.
     providers = [(_CANN, {"enable_cann_graph": "0"})] if _CANN in ort.get_available_providers() else []
     with _reported("load"):
-        session = ort.InferenceSession(model, options, providers=[*providers, _CPU], enable_fallback=False)
+        session = ort.InferenceSession(
+            model.SerializeToString(), options, providers=[*providers, _CPU], enable_fallback=False
+        )
 
     def execute(graph: str, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         with _reported("run"):
@@ -83,12 +88,5 @@ def onnx_runtime_backend(artifact: Artifact, model: bytes, folder: Path, allocat
     return HalfBackend(artifact, execute, tolerance=tolerance, notes=[note], pads=False, allocate=allocate)
 
 
-@contextmanager
-def _reported(verb: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's errors have no base class of their own
-        raise GgmlcError(
-            f"ONNX Runtime could not {verb} the model: {quoted(last_line(error), 400)}.",
-            "Check that there is memory enough, or compile the model anew.",
-        ) from error
+def _reported(verb: str) -> AbstractContextManager[None]:
+    return vendor_errors(f"ONNX Runtime could not {verb} the model", "Compile the model anew.")

@@ -11,6 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
 
+from ggmlc.artifact.folder import Artifact
 from ggmlc.checksums import Checksum
 from ggmlc.errors import DamagedArtifactError, quoted
 from ggmlc.targets.base import Progress
@@ -41,6 +42,19 @@ def located(model: ModelProto, locations: Mapping[str, Location]) -> bytes:
         for key, value in zip(("location", "offset", "length"), locations[tensor.name], strict=True):
             tensor.external_data.add(key=key, value=str(value))
     return model.SerializeToString()
+
+
+def resolve_locations(model: ModelProto, artifact: Artifact) -> Path:
+    """Point the weights at where their files really lie, from the folder that is returned.
+
+    Each must be a file of the artefact. ONNX Runtime follows no link out of a folder, as in huggingface_hub's cache.
+    """
+    entries = [entry for tensor in external_tensors(model) for entry in tensor.external_data if entry.key == "location"]
+    paths = [artifact.file(entry.value).resolve() for entry in entries]
+    folder = Path(os.path.commonpath([path.parent for path in paths] or [artifact.path]))
+    for entry, path in zip(entries, paths, strict=True):
+        entry.value = path.relative_to(folder).as_posix()
+    return folder
 
 
 def save(models: Models, folder: Path, progress: Progress) -> dict[str, Checksum]:

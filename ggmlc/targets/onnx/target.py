@@ -6,7 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from ggmlc.artifact.manifest import Artifact, HostCache, Limits
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import HostCache, Limits
 from ggmlc.ir.graph import Graph
 from ggmlc.options import Options
 from ggmlc.passes import run_passes
@@ -73,11 +74,7 @@ class OnnxTarget(Target):
     def load(self, artifact: Artifact) -> Backend:
         model = files.read_model(artifact.file(files.onnx_name(files.MODEL)))
         files.require_standard(model)
-        for tensor in files.external_tensors(model):
-            for entry in tensor.external_data:
-                if entry.key == "location":
-                    artifact.file(entry.value)  # refuses any other
-        return onnx_runtime_backend(artifact, model.SerializeToString(), artifact.path)
+        return onnx_runtime_backend(artifact, model)
 
 
 TARGETS = {"onnx": OnnxTarget("onnx", "ONNX")}

@@ -6,7 +6,7 @@ import msgspec
 import platformdirs
 from xxhash import xxh3_128_hexdigest
 
-from ggmlc.artifact.manifest import Artifact
+from ggmlc.artifact.folder import Artifact
 
 
 def user_cache() -> Path:

@@ -6,7 +6,7 @@ from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.ovir.network import Port
 from ggmlc.passes import decompose
-from ggmlc.targets.openvino import attention, recurrent
+from ggmlc.targets.openvino import attention, paging, positions, recurrent
 from ggmlc.targets.openvino.builder import Builder, dimensions
 from ggmlc.targets.table import NO_SINKS, Condition, OpTable
 
@@ -34,6 +34,8 @@ _direct(ops.Append, "Concat", 1, axis="2")
 TABLE.native(ops.Input, "Parameter")(
     lambda net, op: net.parameter(op.name, "f32" if op.is_float else "i64", dimensions(op.shape))
 )
+TABLE.native(paging.Unpaged, "Reshape")(paging.lower_unpaged)
+TABLE.native(positions.Digit, "Divide, FloorMod")(positions.lower_digit)
 TABLE.native(ops.Scalar, "Constant")(lambda net, op: net.floats(op.number))
 TABLE.native(ops.Constant, "Constant")(lambda net, op: net.weight(op.weight, op.dimensions))
 TABLE.native(ops.Reshape, "Reshape")(lambda net, op: net.reshape(net[op.x], op.pattern))

@@ -29,7 +29,7 @@ node {
       models_path: "./"
       device: "%(device)s"
       pipeline_type: %(pipeline)s
-      enable_prefix_caching: true
+      enable_prefix_caching: %(paged)s
       plugin_config: '%(properties)s'
     }
   }
@@ -38,6 +38,11 @@ node {
 
 
 def save_server_graph(folder: Path, device: str, paged: bool, properties: Mapping[str, str | int] = {}) -> None:
-    settings = {"device": device, "pipeline": "LM_CB" if paged else "LM", "properties": json.dumps(properties)}
+    settings = {
+        "device": device,
+        "pipeline": "LM_CB" if paged else "LM",
+        "paged": json.dumps(paged),
+        "properties": json.dumps(properties),
+    }
     (folder / SERVER_GRAPH).unlink(missing_ok=True)
     (folder / SERVER_GRAPH).write_bytes((_GRAPH % settings).encode())

@@ -1,26 +1,27 @@
 """The cpu and gpu targets, and plain OpenVINO IR."""
 
-from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from ggmlc.artifact.manifest import Artifact, Limits
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import Limits
 from ggmlc.errors import GgmlcError
+from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.options import Options
 from ggmlc.passes import Pass
-from ggmlc.passes.static import tabulate_positions
 from ggmlc.passes.weights import merge_projections, split_offsets
 from ggmlc.targets.backend import Backend
 from ggmlc.targets.base import Plan, Progress, Target, Written, interface_of
 from ggmlc.targets.openvino.head import hide_summed_head
 from ggmlc.targets.openvino.lowerings import TABLE
+from ggmlc.targets.openvino.paging import forbid_paging
+from ggmlc.targets.openvino.positions import tabulate_rotary_digits
 from ggmlc.targets.openvino.preparation import prepare
 from ggmlc.targets.openvino.serving import save_server_graph
 from ggmlc.targets.openvino.traits import Traits
 from ggmlc.targets.openvino.writer import MODEL, Networks, stateful_interface
-from ggmlc.weights.form import Element
 
 _STATIC_CHUNK = 128
 
@@ -34,26 +35,25 @@ class OpenVinoTarget(Target):
     def __init__(self, name: str, device: str) -> None:
         self.name = name
         self.device = device
+        self.computes_in_float16 = device == "GPU"
 
     def limits(self, options: Options, trained_context: int) -> Limits:
         context = options.context or trained_context
         return Limits(context, context)
 
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
-        if self.device == "CPU":
-            passes: list[Pass] = [merge_projections, split_offsets]
-        else:  # the GPU plugin merges projections itself, and computes in float16
-            passes = [
-                split_offsets,
-                partial(tabulate_positions, length=limits.context, element=Element.F16, compact=True),
-            ]
+        # The GPU plugin merges projections itself.
+        passes: list[Pass] = [merge_projections] if self.device == "CPU" else [tabulate_rotary_digits]
+        passes.append(split_offsets)
+        if not options.stateless and any(isinstance(node, ops.DeltaStep) for node in graph.nodes):
+            passes.append(forbid_paging)
         legal, fates = prepare(graph, [*passes, hide_summed_head, TABLE.legalize])
         networks = Networks.build({MODEL: legal}, stateful=not options.stateless)
         traits = Traits.of_graph(legal)
 
         def write(folder: Path, progress: Progress) -> Written:
             if not options.stateless:
-                save_server_graph(folder, self.device, traits.paged_attention)
+                save_server_graph(folder, self.device, traits.paged_attention, traits.plugin_properties(self.device))
             details = {} if options.stateless else msgspec.structs.asdict(traits)
             return Written(
                 networks.write(folder, progress), details, not_checked=[f"It has not run on a {self.device}."]

@@ -1,12 +1,13 @@
-"""What decides how GenAI should load a stateful model. It is kept as the manifest's details."""
+"""What decides how OpenVINO GenAI should load a stateful model. It is kept as the manifest's details."""
 
 import msgspec
 
-from ggmlc.artifact.manifest import MANIFEST, Artifact
-from ggmlc.errors import DamagedArtifactError
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.targets.openvino.head import head_is_found
+from ggmlc.targets.openvino.paging import Unpaged
+
+KERNELS_KEPT = 64
 
 
 class Traits(msgspec.Struct, frozen=True):
@@ -15,12 +16,9 @@ class Traits(msgspec.Struct, frozen=True):
 
     @classmethod
     def of_graph(cls, legal: Graph) -> "Traits":
-        return cls(any(isinstance(node, ops.Attention) for node in legal.nodes), head_is_found(legal))
+        kinds = set(map(type, legal.nodes))
+        return cls(ops.Attention in kinds and Unpaged not in kinds, head_is_found(legal))
 
-    @classmethod
-    def recorded(cls, artifact: Artifact) -> "Traits | None":
-        """None for an artefact of ggmlc 0.1."""
-        try:
-            return msgspec.convert(artifact.manifest.details or None, Traits | None)
-        except msgspec.ValidationError:
-            raise DamagedArtifactError(f"{MANIFEST} has damaged details.") from None
+    def plugin_properties(self, device: str) -> dict[str, str]:
+        """Without paging, the CPU plugin generates kernels for each new length of a text, and keeps 5,000 of them."""
+        return {"CPU_RUNTIME_CACHE_CAPACITY": str(KERNELS_KEPT)} if device == "CPU" and not self.paged_attention else {}

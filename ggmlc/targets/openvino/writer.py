@@ -20,8 +20,9 @@ MODEL = "model"
 WEIGHTS_FILE = "openvino_model.bin"
 BEAMS = "beam_idx"
 
-# The GPU plugin divides activations by this ahead of each product, which keeps float16 sums in range.
-_RUNTIME_OPTIONS = {"ACTIVATIONS_SCALE_FACTOR": "8.0"}
+# By default the plugins round cached keys to 8 bits, with a scale shared by neighbouring tokens. GenAI shares cached
+# blocks between requests, so one request's tokens would then change another's answer.
+CACHE_PRECISION = {"KV_CACHE_PRECISION": "f16"}
 
 
 def xml_name(graph_name: str) -> str:
@@ -44,8 +45,8 @@ class Networks:
         data = DataFile()
         builders = {name: Builder(name, data) for name in graphs}
         for net, graph in zip(builders.values(), graphs.values(), strict=True):
-            net.runtime_info["runtime_options"] = _RUNTIME_OPTIONS
             if stateful:
+                net.runtime_info["runtime_options"] = CACHE_PRECISION
                 _read_state(net, graph)
             adjust_inputs(net, graph)
             _lower(net, graph, stateful, table)

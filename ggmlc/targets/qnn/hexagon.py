@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ggmlc.child import Child
+from ggmlc.extras import missing_extra
 from ggmlc.ir.node import Array
-from ggmlc.targets import missing_extra
 from ggmlc.targets.onnx.backend import run_session
 
 EMULATED = platform.machine().lower() in ("x86_64", "amd64")
@@ -55,9 +55,8 @@ class Hexagon:
 
 
 def require_installed() -> None:
-    for name in ("onnxruntime", "onnxruntime_qnn"):
-        if find_spec(name) is None:
-            raise missing_extra("qnn", ModuleNotFoundError(name=name))
+    if not all(map(find_spec, ("onnxruntime", "onnxruntime_qnn"))):
+        raise missing_extra("qnn")
 
 
 def start(what: str, soc: str, shared: bool, next_step: str) -> Child[Hexagon]:

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ggmlc.artifact.manifest import Artifact, Limits
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import Limits
 from ggmlc.child import ChildError
 from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.ir import ops

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
-from ggmlc.artifact.manifest import Artifact
+from ggmlc.artifact.folder import Artifact
 from ggmlc.checksums import Checksum
 from ggmlc.errors import GgmlcError
 from ggmlc.targets.openvino.caches import user_cache

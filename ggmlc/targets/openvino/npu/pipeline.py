@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 import msgspec
 
-from ggmlc.artifact.manifest import Artifact, Limits
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import Limits
 from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
@@ -18,6 +19,7 @@ Properties: TypeAlias = Mapping[str, str]
 
 CONFIG_FILE = "npu_config.json"
 _ALIGNMENT = 64  # the pipeline rounds its lengths up to this
+DEFAULT_CAPACITY = 1152  # the slots of its KV cache when GenAI is given no lengths
 _DEFAULT_CHUNK = 256
 # The pipeline compiles a layer once if it finds five alike. With fewer it cuts the graph anywhere, and often breaks it.
 _FEWEST_LAYERS_TO_CUT = 8
@@ -32,7 +34,7 @@ COMPRESSED_WEIGHTS = {
 }
 UNCUT = {"NPUW_ONLINE_PIPELINE": "NONE"}
 _WHOLE_ATTENTION = {"NPUW_LLM_OPTIMIZE_V_TENSORS": "NO"}
-_HEAD_IN_PLACE = {"NPUW_LLM_SHARED_HEAD": "NO"}  # in some artefacts of ggmlc 0.1
+ON_CPU = {"NPUW_DEVICES": "CPU"}
 
 
 def aligned_limits(context: int, prompt: int, chunk: int | None) -> Limits:
@@ -82,7 +84,7 @@ def read_properties(artifact: Artifact) -> Properties:
     except (ValueError, msgspec.DecodeError) as error:
         raise DamagedArtifactError(f"{CONFIG_FILE} is damaged: {quoted(str(error), 200)}.") from None
     fixed = _fixed_properties(artifact.manifest.limits)
-    allowed = fixed.items() | (UNCUT | _WHOLE_ATTENTION | _HEAD_IN_PLACE).items()
+    allowed = fixed.items() | (UNCUT | _WHOLE_ATTENTION).items()
     if foreign := sorted(properties.items() - allowed):
         name, value = map(quoted, foreign[0])
         raise DamagedArtifactError(f"{CONFIG_FILE} sets {name} to {value}, which ggmlc did not write.")

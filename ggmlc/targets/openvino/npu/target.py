@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ggmlc.artifact.manifest import Artifact, Limits
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import Limits
 from ggmlc.checksums import Checksum
 from ggmlc.errors import GgmlcError
 from ggmlc.ir import ops
@@ -22,6 +23,7 @@ from ggmlc.targets.openvino.npu.isolation import forget_last_text
 from ggmlc.targets.openvino.npu.lowerings import TABLE
 from ggmlc.targets.openvino.npu.passes import hold_state_over_padding, run_all_experts, unshare_gains
 from ggmlc.targets.openvino.npu.weights import NO_4_BIT_LOOKUP, is_4_bit_lookup, look_up_bytes, storage
+from ggmlc.targets.openvino.paging import forbid_paging
 from ggmlc.targets.openvino.preparation import prepare
 from ggmlc.targets.openvino.writer import MODEL, WEIGHTS_FILE, Networks, stateful_interface
 from ggmlc.units import byte_size
@@ -47,8 +49,10 @@ class NpuTarget(Target):
 
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
         # GenAI lets a text fill the pipeline's whole cache, so the tables go that far.
-        tabulate = partial(tabulate_positions, length=pipeline.capacity(limits))
+        slots = max(pipeline.capacity(limits), pipeline.DEFAULT_CAPACITY)
+        tabulate = partial(tabulate_positions, length=slots)
         passes: list[Pass] = [look_up_bytes, run_all_experts, hold_state_over_padding, unshare_gains, tabulate]
+        passes.append(partial(forbid_paging, slots=slots))
         legal, fates = prepare(
             graph,
             [split_offsets, *passes, hide_summed_head, TABLE.legalize],

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import ggmlc
+from benchmarks import npu
 from benchmarks.inputs import FOLDER, adapter, model
 from benchmarks.process import GGMLC
 from benchmarks.race import OUT, contender, race
@@ -231,13 +232,15 @@ BENCHMARKS = [
 ]
 
 if __name__ == "__main__":
-    named = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
+    named = {benchmark.__name__: benchmark for benchmark in BENCHMARKS + npu.BENCHMARKS}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(named)}; by default all")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(named)}; by default all but the NPU's")
     compileall.compile_dir(Path(ggmlc.__file__).parent, quiet=1)  # as pip does for the peers
-    print("| Work | ggmlc | Beside | Its figure | Speed ratio |\n|---|---|---|---|---|")
+    chosen = [named[name] for name in parser.parse_args().names] or BENCHMARKS
+    if chosen[0] in BENCHMARKS:  # each of the NPU's prints a table of its own
+        print("| Work | ggmlc | Beside | Its figure | Speed ratio |\n|---|---|---|---|---|")
     try:
-        for name in parser.parse_args().names or named:
-            named[name]()
+        for benchmark in chosen:
+            benchmark()
     finally:
         shutil.rmtree(ARTEFACTS, ignore_errors=True)

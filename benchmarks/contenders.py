@@ -100,6 +100,42 @@ def tokenizer(model, output):
     save_tokenizer(read_vocabulary(open_model(Path(model)).metadata), Path(output))
 
 
+def optimum_export(shape, group, output):
+    """Random weights of a llama's shape, exported as Intel's guide for the NPU says."""
+    import json
+    import os
+    import tempfile
+
+    del sys.modules["openvino.tools.ovc"]  # the peer needs it
+    os.environ["CI"] = "true"  # under which it sends no usage event
+
+    import torch
+    from optimum.intel import OVModelForCausalLM, OVWeightQuantizationConfig
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    names = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads intermediate_size"
+    sizes = zip([*names.split(), "tie_word_embeddings", "vocab_size"], json.loads(shape), strict=True)
+    config = LlamaConfig(**dict(sizes), max_position_embeddings=8192)
+    weights = OVWeightQuantizationConfig(bits=4, sym=True, ratio=1.0, group_size=int(group))
+    with tempfile.TemporaryDirectory() as checkpoint:
+        AutoModelForCausalLM.from_config(config, dtype=torch.float16).save_pretrained(checkpoint)
+        exported = OVModelForCausalLM.from_pretrained(
+            checkpoint, export=True, compile=False, quantization_config=weights
+        )
+        exported.save_pretrained(output)
+
+
+def npu_blob(folder, platform, output):
+    """The pipeline's defaults, with the compressed weights and the tiles that ggmlc gives its own blobs."""
+    from pathlib import Path
+
+    from ggmlc.targets.openvino.npu import machine, pipeline
+
+    lengths = {"NPUW_LLM_MAX_PROMPT_LEN": "1024", "NPUW_LLM_MIN_RESPONSE_LEN": "128"}
+    properties = {"NPU_USE_NPUW": "YES", "NPUW_LLM": "YES", **lengths, **pipeline.COMPRESSED_WEIGHTS}
+    machine.survey().build(Path(folder, "openvino_model.xml"), properties, platform, Path(output))
+
+
 def bare_typer(*arguments):
     import typer
 

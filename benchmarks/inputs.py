@@ -14,8 +14,11 @@ FOLDER = Path(os.environ.get("GGMLC_BENCHMARK_FOLDER", Path.home() / ".cache" / 
 
 # Width, layers, heads, cached heads, hidden size, tied output, experts: the layer shapes of well-known models.
 SHAPES = {
+    "layer": (2048, 1, 32, 8, 8192, False, 0),
     "300M": (2048, 4, 32, 8, 8192, True, 0),
     "1B": (2048, 16, 32, 8, 8192, True, 0),  # Llama 3.2 1B
+    "3B": (3072, 28, 24, 8, 8192, True, 0),  # Llama 3.2 3B
+    "8B": (4096, 32, 32, 8, 14336, False, 0),  # Llama 3.1 8B, given its 128,256 tokens
     "7B": (4096, 32, 32, 8, 14336, False, 0),  # Mistral 7B
     "30B": (6656, 60, 52, 52, 17920, False, 0),  # LLaMA 30B
     "MoE": (2048, 8, 32, 8, 768, True, 64),

@@ -1,5 +1,6 @@
 """`compile` and `export_ir`: they check what was asked for, and hand the work to the compiler."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -40,7 +41,7 @@ def compile(
     prefill_chunk: int | None = None,
     lora: StrPath | None = None,
     chat_template: StrPath | None = None,
-    platform: str | None = None,
+    platform: str | Sequence[str] | None = None,
     soc: str | None = None,
     om: StrPath | None = None,
     share_weights: bool = False,
@@ -48,9 +49,10 @@ def compile(
 ) -> Artifact:
     """Compile a GGUF file for a target, or finish an artefact folder where the vendor's compiler is present."""
     chosen = get_target(choose(target, DEVICE_NAMES, "target"))
+    platform = platform if platform is None or isinstance(platform, str) else ",".join(platform) or None
     om_path = None if om is None else str(om)
     options = Options(
-        _mode(weights), context, prompt_limit, prefill_chunk, False, platform, soc, om_path, share_weights
+        weight_mode(weights), context, prompt_limit, prefill_chunk, False, platform, soc, om_path, share_weights
     )
     _require_accepted(chosen, options)
     progress = progress or Silent()
@@ -89,7 +91,7 @@ def export_ir(
 ) -> Artifact | str:
     """Write OpenVINO IR or ONNX as an artefact, touching no device. The text and dot forms are returned as text."""
     format = choose(format, EXPORT_FORMATS, "format")
-    options = Options(_mode(weights), context, None, prefill_chunk, stateless)
+    options = Options(weight_mode(weights), context, None, prefill_chunk, stateless)
     if format in _PRINTERS:
         if unused := [name for name in options.chosen() if name != "stateless"]:
             raise GgmlcError(f"The {format} format shows the graph as traced.", f"Leave out {_flag(unused[0])}.")
@@ -118,7 +120,7 @@ def _read(
     return source
 
 
-def _mode(weights: str) -> WeightMode:
+def weight_mode(weights: str) -> WeightMode:
     return cast(WeightMode, choose(weights, get_args(WeightMode), "weight mode"))
 
 

@@ -1,12 +1,12 @@
 """File checksums that can be taken piece by piece, in any order, while a file is written."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from itertools import accumulate, chain, groupby
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 _READ_SIZE = 1 << 20
@@ -64,6 +64,10 @@ class Checksum(Struct, frozen=True):
             range(0, len(sizes), _BATCH),
         )
         return Checksum.of_pieces(chain.from_iterable(batches)) == self
+
+
+def digest_of_files(files: Mapping[str, Checksum], names: Iterable[str]) -> str:
+    return xxh3_128_hexdigest(json.encode([files.get(name) for name in names]))
 
 
 def _read_pieces(path: Path, offset: int, sizes: list[int]) -> list[Piece]:

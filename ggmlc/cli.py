@@ -112,7 +112,7 @@ def compile(
     lora: Lora = None,
     chat_template: ChatTemplate = None,
     platform: Annotated[
-        str | None, Option(metavar="P", help="npu: 3720, 4000, 5010, or a name like lunar-lake.")
+        list[str] | None, Option(metavar="P", help="npu: 3720, 4000, 5010, or a name like lunar-lake. May be repeated.")
     ] = None,
     soc: Annotated[str | None, Option(metavar="S", help="qnn, ascend: the chip, like SM8650 or Ascend310P3.")] = None,
     om: Annotated[Path | None, Option(metavar="FILE", help="ascend: the OM that ATC made of this model.")] = None,
@@ -206,9 +206,10 @@ def inspect(
         str | None, _choice("target", DEVICE_NAMES, "--target", "-t", help="Show what it makes of the model.")
     ] = None,
     context: Annotated[int | None, _tokens("Count the memory for a context this long.")] = None,
+    weights: Weights = "exact",
 ) -> None:
     """Describe a model or an artefact, and say whether it compiles."""
-    report = ggmlc.inspect(path, tensors=tensors, target=target, context=context)
+    report = ggmlc.inspect(path, tensors=tensors, target=target, context=context, weights=weights)
     if json:
         _print_json(report)
     else:

@@ -2,8 +2,7 @@
 
 import json
 import shutil
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -11,26 +10,20 @@ from pathlib import Path
 
 import msgspec
 
-from ggmlc import __version__, samples
+from ggmlc import __version__
 from ggmlc.artifact.folder import Artifact
-from ggmlc.artifact.manifest import MANIFEST, Manifest, Weights
+from ggmlc.artifact.manifest import FORMAT, MANIFEST, Manifest
 from ggmlc.artifact.staging import require_own_artifact, staged
 from ggmlc.checksums import Checksum
 from ggmlc.frontends.model_file import ModelFile, model_stem
-from ggmlc.ir.graph import Graph
-from ggmlc.options import Options, WeightMode
-from ggmlc.passes import Pass, run_passes
-from ggmlc.passes.float16 import STREAM_DIVISOR, shrink_stream
-from ggmlc.passes.requantize import calibrate, requantize
+from ggmlc.options import Options
+from ggmlc.planning import Planner
 from ggmlc.provenance import moved_source, record_source
 from ggmlc.source import SourceModel
-from ggmlc.targets.base import Plan, Progress, Target, Treatment, Written
+from ggmlc.targets.base import Progress, Target
 from ggmlc.text.chat import TEMPLATE_ADVICE
 from ggmlc.text.saving import save_tokenizer
 from ggmlc.text.trial import template_fault
-from ggmlc.weights.requantize import Requantized, relative_error
-
-Encode = Callable[[str], list[int]]
 
 _CHECKED = "Every tensor and key of the file was accounted for, and every weight that was written is finite."
 _NOT_CHECKED = "Its logits were not compared with the file's: `ggmlc verify` does that."
@@ -38,21 +31,6 @@ _NOT_CHECKED = "Its logits were not compared with the file's: `ggmlc verify` doe
 
 def default_output(file: ModelFile, label: str) -> Path:
     return Path(f"{model_stem(file.paths[0].name)}-{label}")
-
-
-def stream_divisor(source: SourceModel, target: Target) -> int:
-    return max(source.config.architecture.stream_divisor, STREAM_DIVISOR if target.computes_in_float16 else 1)
-
-
-def as_compiled(graph: Graph, weights: WeightMode, divisor: int, encode: Encode | None) -> Graph:
-    """The graph that a target is given, with the numbers that its artefact computes. Without `encode`, uncalibrated."""
-    passes: list[Pass] = []
-    if weights != "exact":
-        importance = calibrate(graph, encode(samples.CALIBRATION)) if encode and weights == "int4" else {}
-        passes.append(partial(requantize, mode=weights, importance=importance))
-    if divisor > 1:
-        passes.append(partial(shrink_stream, divisor=divisor))
-    return run_passes(graph, *passes)
 
 
 def build(
@@ -65,15 +43,11 @@ def build(
     try_template: bool,
     progress: Progress,
 ) -> Artifact:
-    divisor = stream_divisor(source, target)
-
-    def planned(encode: Encode | None) -> Plan:
-        return target.plan(as_compiled(source.graph, options.weights, divisor, encode), options, source.limits)
-
-    plan = planned(None)  # calibration changes no size, and need not run before a refusal
+    planner = Planner(source.graph, source.config.architecture.stream_divisor, target, options, source.limits)
+    plan = planner.plan  # before calibration, so that a refusal need not wait for it
     room = plan.size + target.scratch_size(plan.size, options)
     with staged(output, partial(require_own_artifact, force=force), room) as folder, ThreadPoolExecutor(1) as pool:
-        if note := plan.growth_note(source.file.size):
+        if note := planner.growth_note(source.file.size):
             progress.note(note)
         folder.mkdir()
         save_tokenizer(source.vocabulary, folder, source.limits.context)
@@ -83,8 +57,8 @@ def build(
             from ggmlc.text.tokenizer import Tokenizer
 
             progress.stage("Calibrating")
-            plan = planned(Tokenizer(folder).encode)
-        written = plan.write(folder, progress)
+            planner = planner.in_mode(options.weights, Tokenizer(folder).encode)
+        written = planner.plan.write(folder, progress)
         fault = trial and trial.result()
         manifest = Manifest(
             ggmlc=__version__,
@@ -94,8 +68,8 @@ def build(
             model=source.describe(),
             options=_portable(options),
             limits=source.limits,
-            weights=_describe_weights(plan, options, written),
-            stream_divisor=divisor,
+            weights=planner.describe_weights(),
+            stream_divisor=planner.stream_divisor,
             interface=plan.interface,
             host_cache=plan.host_cache,
             template_runs=try_template and not fault,
@@ -106,7 +80,7 @@ def build(
         )
         manifest.save(folder)
     notes = [f"The chat template does not run. {fault} {TEMPLATE_ADVICE}"] if fault else []
-    notes += source.notes
+    notes += filter(None, [*source.notes, planner.speed_note()])
     if (options.prompt_limit or 0) > source.limits.context:
         notes.append(f"The context holds a prompt to {source.limits.context:,} tokens. For more, raise --context too.")
     return Artifact(output, manifest, (*written.notes, *notes))
@@ -119,9 +93,8 @@ def finish(
     manifest = artifact.manifest
     artifact.require_intact()
     in_place = output.resolve() == artifact.path.resolve()
-    options = msgspec.structs.replace(
-        _portable(manifest.options), **{name: getattr(options, name) for name in options.chosen()}
-    )
+    given = {name: getattr(options, name) for name in options.chosen()}
+    options = msgspec.structs.replace(_portable(manifest.options), **{"platform": None} | given)
     target.require_ready(options)
     room = (0 if in_place else artifact.size) + target.scratch_size(artifact.size, options)
     with staged(output, partial(require_own_artifact, force=force or in_place), room) as folder:
@@ -131,6 +104,7 @@ def finish(
         written = target.finish(artifact, options, folder, progress)
         manifest = msgspec.structs.replace(
             manifest,
+            format=FORMAT,
             source=moved_source(manifest.source, artifact.path, output),
             lora=moved_source(manifest.lora, artifact.path, output) if manifest.lora else None,
             options=_portable(options),
@@ -161,19 +135,6 @@ def _save_config(source: SourceModel, folder: Path) -> None:
         "max_position_embeddings": source.limits.context,
     }
     (folder / "config.json").write_bytes(json.dumps(config, indent=2).encode() + b"\n")
-
-
-def _describe_weights(plan: Plan, options: Options, written: Written) -> Weights:
-    sizes: Counter[str] = Counter()
-    for weight, fate in plan.fates.items():
-        sizes["i8/row" if isinstance(weight, Requantized) and fate.form == f"i8/{weight.columns}" else fate.form] += (
-            weight.rows * weight.columns
-        )
-    forms = ", ".join(form for form, _ in sizes.most_common())
-    if options.weights == "exact" and all(fate.treatment is not Treatment.LOSSY for fate in plan.fates.values()):
-        return Weights(True, f"exact ({forms})")
-    error = (relative_error(plan.fates) ** 2 + written.relative_error**2) ** 0.5
-    return Weights(False, f"lossy ({forms}), with {error:.2%} of error added", error)
 
 
 def _checksums(folder: Path, known: Mapping[str, Checksum]) -> dict[str, Checksum]:

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from msgspec import Struct
 
+from ggmlc.api import weight_mode
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Manifest
 from ggmlc.errors import DamagedModelError, GgmlcError, system_errors
@@ -16,17 +17,22 @@ from ggmlc.frontends.config import read_config
 from ggmlc.frontends.decoder import trace
 from ggmlc.frontends.hub import local_path
 from ggmlc.frontends.model_file import ModelFile, open_model
+from ggmlc.frontends.rotary import longrope_note
 from ggmlc.frontends.vocabulary import read_vocabulary
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.types import BATCH, PAST, bind
-from ggmlc.options import Options
+from ggmlc.options import Options, WeightMode
+from ggmlc.planning import Planner
 from ggmlc.source import model_name, parameter_count, require_token_count, require_trained_for
 from ggmlc.targets import DEVICE_NAMES, choose, get_target
 from ggmlc.targets.base import Target
+from ggmlc.targets.estimate import Estimate
+from ggmlc.weights.loss import LossyWeight
 from ggmlc.weights.weight import StoredWeight
 
 _T = TypeVar("_T")
 _CACHE_ELEMENT_SIZE = 2
+_KEPT_WITHIN = 1.2  # times a tensor's size in the file
 
 
 class TypeShare(Struct):
@@ -74,12 +80,23 @@ class WeightSupport(Struct):
     form: str
 
 
+class ModeReport(Struct):
+    """What one value of `--weights` gives. Sizes are in bytes."""
+
+    weights: str
+    exact: bool
+    size: int
+    memory: int  # the weights, and the KV cache for the target's context
+    estimated_token_ms: dict[str, float]  # by platform, where the target has a table of costs
+
+
 class TargetReport(Struct):
     name: str
     context: int
     ops: list[OpSupport]
     weights: list[WeightSupport]
     size: int | None  # None if the model cannot be compiled for it
+    modes: list[ModeReport]
 
 
 class FileReport(Struct, tag="gguf", tag_field="kind"):
@@ -104,30 +121,38 @@ class ArtifactReport(Struct, tag="artifact", tag_field="kind"):
     manifest: Manifest | None  # None for a bundle that another tool made
     size: int
     contents: dict[str, Any]  # what the target reads from its own files
+    estimates: list[Estimate]  # of its speed, by the vendor's compiler
 
 
 @system_errors()
 def inspect(
-    path: str | PathLike[str], *, tensors: bool = False, target: str | None = None, context: int | None = None
+    path: str | PathLike[str],
+    *,
+    tensors: bool = False,
+    target: str | None = None,
+    context: int | None = None,
+    weights: str = "exact",
 ) -> FileReport | ArtifactReport:
     """Describe a GGUF file or an artefact. A sound file that cannot be compiled is described too, with the reasons."""
     chosen = get_target(choose(target, DEVICE_NAMES, "target")) if target else None
-    location = local_path(path)
+    options, location = Options(weight_mode(weights), context), local_path(path)
     if location.is_dir() or location.suffix == ".mindir":
-        if chosen or tensors or context:
+        if chosen or tensors or options.chosen():
             raise GgmlcError(
-                "--target, --context and --tensors apply to a GGUF file.", "Leave them out for an artefact."
+                "--target, --context, --weights and --tensors apply to a GGUF file.", "Leave them out for an artefact."
             )
         return _inspect_artifact(location)
-    return _inspect_file(open_model(location), tensors, chosen, Options(context=context))
+    return _inspect_file(open_model(location), tensors, chosen, options)
 
 
 def _inspect_artifact(path: Path) -> ArtifactReport:
     if path.is_file():
-        return ArtifactReport(None, path.stat().st_size, get_target("ascend").describe(path))
+        return ArtifactReport(None, path.stat().st_size, get_target("ascend").describe(path), [])
     artifact = Artifact.open(path)
-    contents = get_target("ascend").describe(path) if artifact.manifest.target == "ascend" else {}
-    return ArtifactReport(artifact.manifest, artifact.size, contents)
+    if artifact.manifest.target not in ("ascend", "npu"):  # the others have nothing to add, and may need an extra
+        return ArtifactReport(artifact.manifest, artifact.size, {}, [])
+    target = get_target(artifact.manifest.target)
+    return ArtifactReport(artifact.manifest, artifact.size, target.describe(path), target.estimates(artifact))
 
 
 def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None, options: Options) -> FileReport:
@@ -152,21 +177,34 @@ def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None, op
     memory, report, notes = None, None, []
     if config and graph:
         require_trained_for(file, config, options.context)
-        planner = target or get_target("cpu")
-        limits = planner.limits(options, config.trained_context)
-        plan = attempt(lambda: planner.plan(graph, options, limits))
+        chosen = target or get_target("cpu")
+        limits = chosen.limits(options, config.trained_context)
+        planner = Planner(graph, config.architecture.stream_divisor, chosen, options, limits)
+        plan, (per_token, fixed) = attempt(lambda: planner.plan), _cache_sizes(graph)
         if plan:
-            memory = Memory(plan.size, *_cache_sizes(graph))
-            notes = [note for note in [plan.growth_note(file.size)] if note]
+            memory = Memory(plan.size, per_token, fixed)
+            notes = list(
+                filter(None, [planner.growth_note(file.size), longrope_note(config, file.tensors, limits.context)])
+            )
         if target:
-            fates = {
-                (weight.format.name, *fate)
-                for weight, fate in (plan.fates if plan else {}).items()
-                if isinstance(weight, StoredWeight)
+            planners = {
+                mode: planner if mode == options.weights else planner.in_mode(mode) for mode in get_args(WeightMode)
             }
-            weights = [WeightSupport(*row) for row in sorted(fates)]
+            cache = fixed + per_token * limits.context
+            modes = [
+                ModeReport(
+                    mode,
+                    each.exact,
+                    each.plan.size,
+                    each.memory + cache,
+                    {name: round(ms, 3) for name, ms in each.token_ms.items()},
+                )
+                for mode, each in planners.items()
+                if plan
+            ]
+            weights = _weight_support(planner) if plan else []
             report = TargetReport(
-                target.name, limits.context, _op_support(graph, target), weights, plan.size if plan else None
+                target.name, limits.context, _op_support(graph, target), weights, plan.size if plan else None, modes
             )
     return FileReport(
         model_name(file),
@@ -205,6 +243,18 @@ def _type_shares(file: ModelFile) -> list[TypeShare]:
         sizes[tensor.type_name] += tensor.size
     counts = Counter(tensor.type_name for tensor in file.tensors.values())
     return [TypeShare(name, counts[name], size, size / sizes.total()) for name, size in sizes.most_common()]
+
+
+def _weight_support(planner: Planner) -> list[WeightSupport]:
+    rows = set()
+    for weight, layout in planner.layouts.items():
+        source = weight.base if isinstance(weight, LossyWeight) else weight
+        if isinstance(source, StoredWeight):
+            grew = layout.size > _KEPT_WITHIN * source.rows * source.format.row_size(source.columns)
+            lossy = layout.lossy or source is not weight
+            treatment = "converted with loss" if lossy else "widened exactly" if grew else "kept"
+            rows.add((source.format.name, treatment, layout.form))
+    return [WeightSupport(*row) for row in sorted(rows)]
 
 
 def _op_support(graph: Graph, target: Target) -> list[OpSupport]:

@@ -15,7 +15,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     prompt_limit: int | None = None
     prefill_chunk: int | None = None
     stateless: bool = False
-    platform: str | None = None
+    platform: str | None = None  # several are joined by commas
     soc: str | None = None
     om: str | None = None
     share_weights: bool = False

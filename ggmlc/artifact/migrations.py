@@ -1,8 +1,11 @@
 """Brings the manifest of an earlier format up to date in memory. The artefact's files stay as they are."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from ggmlc.artifact.manifest import Defect, Manifest
+from ggmlc.checksums import digest_of_files
 from ggmlc.errors import GgmlcError
 
 _RECOMPILE = "It must be compiled anew before it is used from GenAI or Model Server. `ggmlc run` is not affected."
@@ -27,5 +30,17 @@ def _from_format_1(manifest: Manifest) -> Manifest:
         context = manifest.limits.context
         overrun = f"In OpenVINO GenAI, this artefact gives nonsense past {context:,} tokens, without an error."
         defects.append(Defect(f"{overrun} {_RECOMPILE}", fatal=context < manifest.model.trained_context))
+    if "blob_platform" in details:
+        details = _with_blob_list(manifest, details)
     divisor = 32 if manifest.model.architecture == "gemma3" else 1
     return replace(manifest, details=details, defects=defects, stream_divisor=divisor)
+
+
+def _with_blob_list(manifest: Manifest, details: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had one blob, whose stamp also covered the pipeline's properties."""
+    model = ["openvino_model.xml", "openvino_model.bin"]
+    fresh = details.pop("blob_inputs", None) == digest_of_files(manifest.files, [*model, "npu_config.json"])
+    inputs = digest_of_files(manifest.files, model) if fresh else ""
+    blob = {"file": "openvino_model.blob", "openvino": details.pop("blob_openvino", ""), "inputs": inputs}
+    platform = str(details.pop("blob_platform"))
+    return details | {"blobs": {platform: blob}}

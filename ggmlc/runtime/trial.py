@@ -9,11 +9,11 @@ import numpy as np
 
 from ggmlc import samples
 from ggmlc.artifact.manifest import Manifest
-from ggmlc.compiler import as_compiled
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Array
 from ggmlc.passes.float16 import FLOAT16_MAX
+from ggmlc.planning import as_compiled
 from ggmlc.runtime.comparison import Comparison, compare, divergences, logit_error, shortfalls
 from ggmlc.runtime.model import Model
 from ggmlc.runtime.reference import Reference, first_divergence

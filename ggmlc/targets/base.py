@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import HostCache, Interface, Limits, Port
@@ -13,15 +12,14 @@ from ggmlc.checksums import Checksum
 from ggmlc.errors import GgmlcError
 from ggmlc.ir.graph import Graph
 from ggmlc.options import Options
+from ggmlc.passes.layout import Layout, Use
 from ggmlc.targets.backend import Backend
+from ggmlc.targets.estimate import Estimate
 from ggmlc.targets.table import OpTable
-from ggmlc.units import byte_size
-from ggmlc.weights.form import Form
-from ggmlc.weights.weight import StoredWeight, Weight
+from ggmlc.weights.weight import Weight
 
 DEFAULT_STATIC_CONTEXT = 2048
 DEFAULT_PREFILL_CHUNK = 32
-_NOTABLE_GROWTH = 1.5
 OWN_FOLDER = "ARTEFACT"  # in a note, the command line puts the artefact's path in its place
 
 
@@ -44,26 +42,6 @@ class Silent:
     def note(self, text: str) -> None: ...
 
 
-class Treatment(StrEnum):
-    KEPT = "kept"
-    WIDENED = "widened exactly"
-    LOSSY = "converted with loss"
-
-
-class Fate(NamedTuple):
-    """What a target makes of a weight."""
-
-    treatment: Treatment
-    form: str
-
-    @classmethod
-    def exact(cls, weight: Weight, form: Form) -> "Fate":
-        """Kept if it stays about as large as it is in the file."""
-        size = sum(form.row_size(part, weight.columns) for part in form.parts)
-        grew = isinstance(weight, StoredWeight) and size > 1.2 * weight.format.row_size(weight.columns)
-        return cls(Treatment.WIDENED if grew else Treatment.KEPT, str(form))
-
-
 @dataclass(frozen=True)
 class Written:
     checksums: Mapping[str, Checksum] = field(default_factory=dict)  # of the files that were hashed as they streamed
@@ -71,7 +49,6 @@ class Written:
     notes: Sequence[str] = ()  # for the summary
     checked: Sequence[str] = ()
     not_checked: Sequence[str] = ()
-    relative_error: float = 0.0  # that the target's lossy conversions added to the weights
 
 
 @dataclass(frozen=True)
@@ -80,17 +57,8 @@ class Plan:
 
     size: int
     interface: Interface
-    fates: Mapping[Weight, Fate]  # of the large weights of the graph that was given
     write: Callable[[Path, Progress], Written]  # into a folder that holds the tokenizer
     host_cache: HostCache | None = None
-
-    def growth_note(self, file_size: int) -> str | None:
-        if self.size < _NOTABLE_GROWTH * file_size:
-            return None
-        return (
-            f"The weights grow from {byte_size(file_size)} to {byte_size(self.size)}: "
-            "the target has no form as small as the file's that keeps their values."
-        )
 
 
 class Target(ABC):
@@ -106,8 +74,16 @@ class Target(ABC):
         return Limits(context, min(options.prompt_limit or context, context), chunk)
 
     @abstractmethod
+    def layouts(self, weight: Weight, use: Use, options: Options) -> Sequence[Layout]:
+        """The ways to store a weight that the target can run: the most compact first, then any faster exact ones."""
+
+    @abstractmethod
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
-        """`inspect` calls this too, without the options that only `write` needs."""
+        """The weights have their layouts. `inspect` calls this too, without the options that only `write` needs."""
+
+    def token_ms(self, graph: Graph, options: Options, limits: Limits) -> dict[str, float]:
+        """The time for a token on each platform, if the target can estimate that without its vendor's compiler."""
+        return {}
 
     def require_ready(self, options: Options) -> None:
         """Refuse, before any work, options that are missing or that this machine cannot honour."""
@@ -125,6 +101,10 @@ class Target(ABC):
         raise GgmlcError(
             f"A {self.name} artefact has nothing left to finish.", "Run it, or compile the GGUF file anew."
         )
+
+    def estimates(self, artifact: Artifact) -> list[Estimate]:
+        """What the vendor's compiler estimated as it built the artefact."""
+        return []
 
     def describe(self, path: Path) -> dict[str, Any]:
         """What `inspect` shows of the vendor's own file, given itself or the artefact folder that holds it."""

@@ -74,19 +74,44 @@ def _target_tables(target: TargetReport) -> list[Table]:
     tables = [_table(ops, "Op", "Nodes", "Support", "As")]
     if target.size is not None:
         weights = ((row.type, row.treatment, row.form) for row in target.weights)
-        tables += [_table(weights, "Weights", "Treatment", "As"), _table([("Expected size", byte_size(target.size))])]
+        tables += [_table(weights, "Weights", "Treatment", "As"), _mode_table(target)]
     return tables
+
+
+def _mode_table(target: TargetReport) -> Table:
+    platforms = list(target.modes[0].estimated_token_ms)
+    rows = (
+        (
+            mode.weights,
+            byte_size(mode.size),
+            byte_size(mode.memory),
+            *(f"{mode.estimated_token_ms[name]:,.1f}" for name in platforms),
+        )
+        for mode in target.modes
+    )
+    speeds = (f"Estimated ms a token, {name}" for name in platforms)
+    return _table(rows, "--weights", "Expected size", f"Memory for {target.context:,} tokens", *speeds)
 
 
 def _artifact_tables(report: ArtifactReport) -> list[Table]:
     tables = _manifest_tables(report.manifest, report.size) if report.manifest else []
     contents = [(name.replace("_", " ").capitalize(), _brief(value)) for name, value in report.contents.items()]
-    return [*tables, _table(contents)] if contents else tables
+    tables += [_table(contents)] if contents else []
+    for estimate in report.estimates:
+        programs = (
+            (each.stage, each.name, each.calls, f"{each.call_ms:,.2f}", f"{each.share:.1%}")
+            for each in estimate.programs
+        )
+        tables += [
+            _table([(f"Intel's estimate for the NPU {estimate.platform}", estimate)]),
+            _table(programs, "Stage", "Program", "Calls", "Estimated ms a call", "Share"),
+        ]
+    return tables
 
 
 def _brief(value: object) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{name}={item}" for name, item in value.items())
+        return ", ".join(name if isinstance(item, dict) else f"{name}={item}" for name, item in value.items())
     if isinstance(value, list) and len(value) > _PORTS_SHOWN:
         value = [*value[:_PORTS_SHOWN], f"and {len(value) - _PORTS_SHOWN} more"]
     if isinstance(value, bool):

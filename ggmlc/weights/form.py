@@ -113,6 +113,9 @@ class Form:
     def row_size(self, part: Part, columns: int) -> int:
         return self.element(part).size(columns if part is Part.CODES else columns // self.group)
 
+    def size(self, rows: int, columns: int) -> int:
+        return rows * sum(self.row_size(part, columns) for part in self.parts)
+
     def __str__(self) -> str:
         return self.code.label + (f"/{self.group}" if self.group else "") + ("+offset" if self.has_offsets else "")
 

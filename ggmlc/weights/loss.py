@@ -1,13 +1,33 @@
-"""The error that a lossy weight adds, gathered as its pieces are read."""
+"""Weights whose values differ from their source's, and the error that this adds."""
 
 import math
 from collections.abc import Iterable
 
-Squares = dict[int, tuple[float, float]]  # sums of squared errors and of squared weights, by a piece's first row
+import numpy as np
+
+from ggmlc.weights.form import Floats
+from ggmlc.weights.weight import Weight
 
 
-def relative_rms(tallies: Iterable[Squares]) -> float:
-    """The root mean square error of the rows that have been read, relative to those rows."""
-    pieces = [piece for tally in tallies for piece in tally.values()]
-    total = math.fsum(weights for _, weights in pieces)
-    return math.sqrt(math.fsum(errors for errors, _ in pieces) / total) if total else 0.0
+class LossyWeight(Weight):
+    """It notes each row's error as the row is read, which spares a second pass. Reading a row again changes nothing."""
+
+    def __init__(self, base: Weight) -> None:
+        self.base = base
+        self.name, self.rows, self.columns = base.name, base.rows, base.columns
+        self.squares = np.zeros((2, base.rows))  # of each row's errors, and of its exact values
+
+    def note_error(self, start: int, errors: Floats, exact: Floats) -> None:
+        with np.errstate(over="ignore"):
+            self.squares[:, start : start + len(exact)] = dot(errors, errors), dot(exact, exact)
+
+
+def relative_error(weights: Iterable[Weight]) -> float:
+    """The root mean square error of the lossy weights' rows that have been read, relative to those rows."""
+    errors, exact = sum((weight.squares.sum(1) for weight in weights if isinstance(weight, LossyWeight)), np.zeros(2))
+    return math.sqrt(errors / exact) if exact else 0.0
+
+
+def dot(left: Floats, right: Floats) -> Floats:
+    """Over the last axis, three times faster than `einsum`."""
+    return np.asarray(left[..., None, :] @ right[..., None])[..., 0, 0]

@@ -1,13 +1,11 @@
 """Lossy conversion to symmetric int8 or int4, with scales chosen to minimise the error."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from ggmlc.errors import UnsupportedModelError, quoted
 from ggmlc.weights.bits import pack
 from ggmlc.weights.form import Element, Floats, Form, Part, Rows
-from ggmlc.weights.loss import Squares, relative_rms
+from ggmlc.weights.loss import LossyWeight, dot
 from ggmlc.weights.weight import Weight
 
 # The code that a group's largest weight is tried at. Above 8 it is clipped, which buys the others finer steps.
@@ -15,14 +13,16 @@ _INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0, 9.5, 10.25, 11.0)
 _SMALLEST_HALF = np.float32(2.0**-24)
 
 
-class Requantized(Weight):
+class Requantized(LossyWeight):
     def __init__(self, base: Weight, code: Element, group: int, importance: Floats | None = None) -> None:
-        self.base = base
-        self.name, self.rows, self.columns = base.name, base.rows, base.columns
+        super().__init__(base)
         self.form = Form(code, group)
         # What a squared error in each column costs.
         self.importance = np.ones(base.columns, np.float32) if importance is None else importance
-        self.squares: Squares = {}
+
+    @property
+    def label(self) -> str:
+        return "i8/row" if self.form.code is Element.I8 else super().label
 
     def read(self, start: int, stop: int) -> Rows:
         groups = self.base.floats(start, stop).reshape(stop - start, -1, self.form.group)
@@ -43,23 +43,10 @@ class Requantized(Weight):
         stored = codes.astype(np.int8).view(np.uint8).reshape(len(groups), -1)
         codes *= steps
         codes -= groups
-        self.squares[start] = _sum_of_squares(codes), _sum_of_squares(groups)
+        self.note_error(start, codes.reshape(len(groups), -1), groups.reshape(len(groups), -1))
         if self.form.code is Element.I4:
             stored = pack(np.bitwise_and(stored, np.uint8(15)), 4)
         return Rows(self.form, {Part.CODES: stored, Part.SCALES: scales[..., 0].view(np.uint8)})
-
-
-def relative_error(weights: Iterable[Weight]) -> float:
-    return relative_rms(weight.squares for weight in weights if isinstance(weight, Requantized))
-
-
-def _dot(left: Floats, right: Floats) -> Floats:
-    """Over the last axis, three times faster than `einsum`."""
-    return np.asarray(left[..., None, :] @ right[..., None])[..., 0, 0]
-
-
-def _sum_of_squares(values: Floats) -> float:
-    return float(_dot(values, values).sum(dtype=np.float64))
 
 
 def _rounded(groups: Floats, scales: Floats, limit: int, out: Floats) -> Floats:
@@ -74,8 +61,8 @@ def _best_scales(groups: Floats, extreme: Floats, importance: Floats) -> Floats:
     best, best_gain = extreme[..., 0] / -8, np.zeros(groups.shape[:2], np.float32)
     for reach in _INT4_REACHES:
         _rounded(groups, extreme / np.float32(-reach), 8, codes)
-        agreement = _dot(weighted, codes)
-        scales = agreement / _dot(np.square(codes, out=codes), importance).clip(min=1e-20)
+        agreement = dot(weighted, codes)
+        scales = agreement / dot(np.square(codes, out=codes), importance).clip(min=1e-20)
         better = scales * agreement > best_gain
         best, best_gain = np.where(better, scales, best), np.where(better, scales * agreement, best_gain)
     chosen: Floats = best[..., None].astype(np.float32)

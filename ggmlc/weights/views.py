@@ -84,15 +84,22 @@ class Dense(Weight):
         return base if base.form == Form(element) else cls(base.name, base.rows, base.columns, base.floats, element)
 
     def read(self, start: int, stop: int) -> Rows:
-        dtype = {Element.F32: np.float32, Element.F16: np.float16}[self.form.code]
-        with np.errstate(over="ignore"):
-            rows = Rows(self.form, {Part.CODES: np.ascontiguousarray(self._compute(start, stop), dtype).view(np.uint8)})
-        if not rows.all_finite():
-            raise UnsupportedModelError(
-                f"The tensor {quoted(self.name)} has values beyond {self.form}, which this target stores.",
-                "Compile it for the cpu target.",
-            )
-        return rows
+        return float_rows(self, self._compute(start, stop))
+
+
+def float_rows(weight: Weight, values: NDArray[Any]) -> Rows:
+    """Some rows of a weight of plain floats. Values that its form cannot hold are refused."""
+    with np.errstate(over="ignore"):
+        stored = np.array(values, np.float32, order="C")
+    rows = Rows(
+        weight.form, {Part.CODES: (to_half(stored) if weight.form.code is Element.F16 else stored).view(np.uint8)}
+    )
+    if not rows.all_finite():
+        raise UnsupportedModelError(
+            f"The tensor {quoted(weight.name)} has values beyond {weight.form}, which this target stores.",
+            "Compile it for the cpu target.",
+        )
+    return rows
 
 
 class Widened(Weight):

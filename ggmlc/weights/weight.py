@@ -34,6 +34,16 @@ class Weight(ABC):
         return Plane(self, part)
 
     @property
+    def size(self) -> int:
+        """The bytes of all its planes."""
+        return self.form.size(self.rows, self.columns)
+
+    @property
+    def label(self) -> str:
+        """Its form, as reports show it."""
+        return str(self.form)
+
+    @property
     def working_row_size(self) -> int:
         """A computed weight passes through float32."""
         return 4 * self.columns

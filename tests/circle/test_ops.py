@@ -11,8 +11,10 @@ from ggmlc.ir import ops
 from ggmlc.ir.graph import LOGITS, Graph
 from ggmlc.ir.interpreter import interpret
 from ggmlc.ir.types import Kind, TensorType
+from ggmlc.options import Options
+from ggmlc.passes.layout import apply_layouts, choose_layouts
 from ggmlc.targets.circle.onert import Session
-from ggmlc.targets.circle.target import lay_out, legalized
+from ggmlc.targets.circle.target import CircleTarget, lay_out, legalized
 from ggmlc.weights.formats import FORMATS
 from ggmlc.weights.weight import StoredWeight
 from tests.circle.support import needs_onert
@@ -35,7 +37,9 @@ def child():
 @pytest.fixture
 def run(child, tmp_path):
     def run(outputs, feeds):
-        lay_out(legalized(Graph(outputs)), {"only": 1}).write(tmp_path / "model.circle")
+        graph = Graph(outputs)
+        graph = apply_layouts(graph, choose_layouts(graph, partial(CircleTarget().layouts, options=Options())))
+        lay_out(legalized(graph), {"only": 1}).write(tmp_path / "model.circle")
         return child.call(run_file, tmp_path / "model.circle", feeds)
 
     return run

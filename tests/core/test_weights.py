@@ -11,7 +11,8 @@ from ggmlc.weights.bits import pack, pair_nibbles, spread, to_half
 from ggmlc.weights.datafile import DataFile
 from ggmlc.weights.form import Element, Part
 from ggmlc.weights.formats import FORMATS
-from ggmlc.weights.requantize import Requantized, relative_error
+from ggmlc.weights.loss import relative_error
+from ggmlc.weights.requantize import Requantized
 from ggmlc.weights.views import Offsets, Widened, WithoutOffsets
 from ggmlc.weights.weight import StoredWeight
 from tests.support.cases import KINDS

@@ -6,6 +6,7 @@ import ggmlc
 from ggmlc.targets.openvino import backends
 from ggmlc.targets.openvino.npu import machine
 from ggmlc.targets.openvino.npu.machine import Machine
+from ggmlc.targets.openvino.npu.pipeline import ON_CPU
 
 BARE = Machine("2026.4")
 
@@ -15,8 +16,8 @@ class StandIn(Machine):
 
     def compiler_properties(self, properties, platform):
         chosen = super().compiler_properties(properties, platform)
-        device_only = ("NPU_PLATFORM", "NPU_COMPILER_TYPE", "NPU_TILES")
-        return {name: value for name, value in chosen.items() if name not in device_only} | {"NPUW_DEVICES": "CPU"}
+        device_only = {"NPU_PLATFORM", "NPU_COMPILER_TYPE", *self._tuning(platform)}
+        return {name: value for name, value in chosen.items() if name not in device_only} | ON_CPU
 
 
 LUNAR_LAKE = StandIn("2026.4", "4000", False, frozenset({"CACHE_MODE", "NPU_COMPILER_DYNAMIC_QUANTIZATION"}))

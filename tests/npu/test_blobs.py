@@ -1,6 +1,8 @@
 """Building, keeping and loading blobs. The CPU stands in for the device, so no blob here is for an NPU."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,9 +11,12 @@ import pytest
 
 import ggmlc
 from ggmlc.errors import DamagedArtifactError, GgmlcError
+from ggmlc.targets.openvino.npu.estimate import read_estimate
 from tests.npu.conftest import BARE, LUNAR_LAKE, StandIn
 from tests.npu.support import deepened, generated, read_config, rewrite
+from tests.product.test_old_artefacts import DATA
 from tests.support.cases import TOKENS
+from tests.support.tiny import seeded
 
 BLOB = "openvino_model.blob"
 PROMPT = TOKENS[:9]
@@ -88,6 +93,49 @@ def test_a_stale_blob_is_never_used(compiled, move_to, builds, tmp_path):
     assert answer(folder) == expected != before and len(builds) == 2
 
 
+def test_a_folder_holds_blobs_for_several_platforms_and_loads_the_one_that_fits(compiled, move_to, builds):
+    def blobs():
+        return {platform: blob["file"] for platform, blob in ggmlc.inspect(folder).manifest.details["blobs"].items()}
+
+    move_to(LUNAR_LAKE, cross_compiles=True)
+    folder = compiled("llama", context=64, platform=["panther-lake", "4000", "5010"]).path
+    assert blobs() == {"5010": BLOB, "4000": "openvino_model.4000.blob"}
+    move_to(LUNAR_LAKE, device="3720")
+    ggmlc.compile(folder, "npu")
+    assert blobs() == {"3720": BLOB, "4000": "openvino_model.4000.blob", "5010": "openvino_model.5010.blob"}
+    assert {path.name for path in folder.glob("*.blob")} == set(blobs().values())
+    for platform, file in blobs().items():
+        move_to(LUNAR_LAKE, device=platform)
+        model = ggmlc.load(folder)
+        assert generated(model, PROMPT) and model.backend._blob == folder / file
+    assert builds == ["5010", "4000", "3720"]
+
+
+def test_a_blob_of_format_1_is_still_fresh_and_has_an_estimate(move_to, tmp_path, cli):
+    shutil.unpack_archive(DATA / "format-1" / "npu-blob.zip", folder := tmp_path / "out")
+    saved, report = read_config(folder), ggmlc.inspect(folder)
+    move_to(LUNAR_LAKE, openvino=report.manifest.details["blobs"]["4000"]["openvino"])
+    assert not ggmlc.load(folder).notes
+    assert "up to date" in ggmlc.compile(folder, "npu").notes[0] and read_config(folder) == saved
+    (estimate,) = json.loads(cli("inspect", "out", "--json").stdout)["estimates"]
+    decoding = [program for program in estimate["programs"] if program["stage"] != "prefill"]
+    assert sum(program["share"] for program in decoding) == pytest.approx(1, abs=1e-3)
+    assert 0.01 < estimate["token_ms"] < estimate["prompt_ms"] < 1
+    assert "Intel's estimate for the NPU 4000" in cli("inspect", "out").stdout
+
+
+def test_a_damaged_blob_gives_no_estimate_or_some_but_never_an_error(tmp_path):
+    shutil.unpack_archive(DATA / "format-1" / "npu-blob.zip", tmp_path)
+    data, random = (tmp_path / BLOB).read_bytes(), seeded("damage")
+    headers = [match.start() for match in re.finditer(rb"\x7fELF|NPU4000", data)]
+    found = []
+    for _ in range(100):
+        place = random.choice(headers) + random.randint(-40, 64)
+        (tmp_path / BLOB).write_bytes(data[:place] + random.bytes(4) + data[place + 4 :] * random.randint(2))
+        found.append(read_estimate(tmp_path / BLOB, 64, 64) is not None)
+    assert set(found) == {False, True}
+
+
 def test_a_blob_that_the_driver_refuses_is_rebuilt_once(compiled, move_to, builds):
     move_to(LUNAR_LAKE)
     folder = compiled("llama", context=64).path
@@ -128,9 +176,9 @@ def test_a_crash_of_the_compiler_is_retried_and_then_an_error(survives, compiled
 
 def test_a_tied_4_bit_embedding_is_widened_for_the_3720_alone(compiled, move_to):
     narrow = compiled("Q4_0", context=64)
-    assert "i8" not in narrow.manifest.weights.summary
+    assert narrow.manifest.weights.summary == "exact (i4/32)"
     move_to(LUNAR_LAKE, device="3720")
     with pytest.raises(GgmlcError, match=r"4-bit.*--platform 3720"):
         ggmlc.compile(narrow.path, "npu")
     wide = compiled("Q4_0", context=64, force=True)
-    assert "i8" in wide.manifest.weights.summary and ggmlc.verify(wide).verdict == "match"
+    assert "unfit_for_platform" not in wide.manifest.details and ggmlc.verify(wide).verdict == "match"

@@ -1,6 +1,7 @@
 """ggmlc under Wine, where OpenVINO's Windows wheel brings Intel's own NPU compiler. No blob can be run here."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -8,10 +9,11 @@ import pytest
 
 import ggmlc
 from ggmlc.artifact.folder import Artifact
-from ggmlc.targets.openvino.npu.machine import PLATFORMS
+from ggmlc.targets.openvino.npu.costs import PLATFORMS
+from ggmlc.targets.openvino.npu.estimate import read_estimate
 from tests.npu.support import WINE_PYTHON, compile_under_wine, deepened
 from tests.support.cases import TYPES
-from tests.support.tiny import Type
+from tests.support.tiny import Type, decoder
 
 pytestmark = [
     pytest.mark.slow,
@@ -23,7 +25,7 @@ def built(folder, *arguments):
     """The manifest of `out`."""
     result = compile_under_wine(folder, *arguments)
     assert result.returncode == 0, result.stderr
-    assert "Built the weightless blob" in result.stdout
+    assert "Built the weightless blob" in result.stdout and "Intel's estimate" in result.stdout
     artifact = Artifact.open(folder / "out")
     artifact.require_intact()
     return artifact.manifest
@@ -33,7 +35,12 @@ def built(folder, *arguments):
 def test_smollm2_compiles_to_a_small_blob(platform, smollm2, tmp_path):
     shutil.copyfile(smollm2("Q4_0"), tmp_path / "model.gguf")
     manifest = built(tmp_path, "model.gguf", "-o", "out", "--platform", platform)
-    assert manifest.details["blob_platform"] == platform
+    assert list(manifest.details["blobs"]) == [platform]
+    (estimate,) = ggmlc.inspect(tmp_path / "out").estimates
+    predicted = ggmlc.inspect(tmp_path / "model.gguf", target="npu").target.modes[0].estimated_token_ms[platform]
+    assert estimate.token_ms / 2 < predicted < estimate.token_ms * 2  # the table was measured on a far wider model
+    assert max(program.calls for program in estimate.programs) >= 29
+    assert [program.stage for program in estimate.programs].count("head") == 1
     assert 1e6 < manifest.files["openvino_model.blob"].size < 0.2 * manifest.files["openvino_model.bin"].size
 
 
@@ -43,11 +50,39 @@ def test_what_the_3720_needs_written_otherwise(name, tmp_path):
     built(tmp_path, "model.gguf", "-o", "out", "--platform", "meteor-lake", "--context", 128, "--prefill-chunk", 64)
 
 
+@pytest.mark.parametrize(("kind", "tied"), [(Type.Q4_0, True), (Type.Q4_K, False)])
+def test_the_3720_leaves_a_wide_4_bit_embedding_to_the_host(kind, tied, tmp_path):
+    decoder("llama", width=2048, head_size=64, hidden=256, layers=1, tied=tied).quantized(kind).write(
+        tmp_path / "m.gguf"
+    )
+    assert "i8" not in built(tmp_path, "m.gguf", "-o", "out", "--platform", "3720", "--context", 1024).weights.summary
+
+
 def test_a_folder_from_linux_is_finished_and_still_runs_there(compiled, tmp_path):
     compiled("llama", context=64)
-    assert built(tmp_path, "out", "--platform", "Lunar Lake").details["blob_platform"] == "4000"
-    assert built(tmp_path, "out", "--platform", "5010").details["blob_platform"] == "5010"
+    built(tmp_path, "out", "--platform", "Lunar Lake")
+    built(tmp_path, "out", "--platform", "5010", "--platform", "3720")
+    assert {estimate.platform for estimate in ggmlc.inspect(tmp_path / "out").estimates} == set(PLATFORMS)
     assert ggmlc.verify(tmp_path / "out").verdict == "match"
+
+
+BUILD_AND_LOG = """
+import json, sys
+from pathlib import Path
+from ggmlc.targets.openvino.npu.machine import _Plugin, survey
+properties = survey().compiler_properties(json.loads(Path("out/npu_config.json").read_bytes()), sys.argv[1])
+_Plugin().build(Path("out/openvino_model.xml"), properties | {"LOG_LEVEL": "LOG_INFO"}, Path("blob"))
+"""
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_the_estimate_in_a_blob_is_the_one_that_the_compiler_logs(platform, compiled, tmp_path):
+    compiled(deepened("llama", 8, Type.Q4_0), context=128, prefill_chunk=64)
+    (tmp_path / "build.py").write_text(BUILD_AND_LOG)
+    result = subprocess.run([WINE_PYTHON, "build.py", platform], cwd=tmp_path, capture_output=True, text=True)
+    logged = [float(us) / 1000 for us in re.findall(r"inference latency: ([\d.]+) us", result.stdout + result.stderr)]
+    programs = read_estimate(tmp_path / "blob", 128, 64).programs
+    assert sorted(program.call_ms for program in programs) == pytest.approx(sorted(logged), rel=0.01, abs=1e-4)
 
 
 def test_windows_leaves_arguments_as_they_were_typed(tmp_path):

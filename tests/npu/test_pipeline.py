@@ -69,7 +69,7 @@ def test_a_deep_model_is_right_with_its_saved_properties(name, compiled, tmp_pat
     assert relative_error(logits, on_cpu(tmp_path / "model.gguf", TOKENS, tmp_path)[PROMPT - 1 :]) < 3e-2
 
 
-@pytest.mark.parametrize("kind", [Type.Q4_K, pytest.param(Type.Q6_K, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [Type.Q6_K, pytest.param(Type.Q4_K, marks=pytest.mark.slow)])
 def test_an_embedding_as_wide_as_real_ones(kind, compiled):
     model = decoder("llama", width=2048, head_size=64, hidden=32, layers=1).quantized(Type.Q4_0)
     table = {"token_embd.weight": Tensor((VOCABULARY, 2048), kind=kind)}
@@ -114,6 +114,17 @@ def test_genai_is_right_with_its_own_default_lengths_and_fails_aloud_past_the_ta
         genai.LLMPipeline(folder, "NPU", **uncut, MAX_PROMPT_LEN=2048).generate(prompt, max_new_tokens=1)
     with pytest.raises(RuntimeError):
         genai.LLMPipeline(folder, "CPU").generate(ov.Tensor(np.array([LONG_TEXT * 6])), max_new_tokens=1)
+
+
+@pytest.mark.parametrize(("name", "fed"), [("llama", 12), ("gemma3", 12), ("qwen35", 60)])
+def test_a_chats_next_turn_prefills_only_what_is_new(name, fed, compiled, monkeypatch):
+    """From the last whole chunk on. A recurrent state cannot be taken back to there."""
+    artifact, lengths, feed = compiled(name, context=128, prefill_chunk=16), [], OpenVinoRunner.feed
+    model = ggmlc.load(artifact)
+    history = LONG_TEXT[:50] + generated(model, LONG_TEXT[:50], 4) + LONG_TEXT[50:56]
+    monkeypatch.setattr(OpenVinoRunner, "feed", lambda self, ids: lengths.append(len(ids)) or feed(self, ids))
+    assert generated(model, history) == generated(ggmlc.load(artifact), history)
+    assert lengths[0] == fed
 
 
 def test_run_and_verify_say_where_they_ran(compiled, cli):

@@ -12,6 +12,7 @@ from ggmlc.errors import DamagedArtifactError, GgmlcError, UnsupportedModelError
 from ggmlc.options import Options
 from ggmlc.targets import get_target
 from ggmlc.targets.openvino.npu import pipeline
+from ggmlc.targets.openvino.npu.costs import PLATFORMS
 from ggmlc.targets.openvino.npu.machine import Machine, platform_named
 from tests.npu.conftest import BARE
 from tests.npu.support import read_config, rewrite
@@ -56,7 +57,6 @@ def test_foreign_properties_are_refused(change, compiled):
 def test_the_summary(compiled):
     exact = compiled("mixtral")
     assert [note for note in exact.notes if "built on first load" in note]
-    assert [note for note in exact.notes if "--weights int4" in note and "lossy" in note]
     assert [note for note in exact.notes if "every expert" in note]
     assert not list(exact.path.glob("*.blob"))
     assert len(compiled("llama", weights="int8", force=True).notes) == 1
@@ -95,6 +95,20 @@ def test_a_platform_needs_its_compiler(compiled, move_to, tmp_path):
 
 
 def test_a_driver_is_given_only_the_properties_that_it_offers():
-    old = Machine("2026.4", "3720", cross_compiles=True)
-    assert old.compiler_properties({"NPUW_LLM": "YES", **pipeline.COMPRESSED_WEIGHTS}, "3720") == {"NPUW_LLM": "YES"}
-    assert old.compiler_properties({}, "4000").items() >= {("NPU_PLATFORM", "4000"), ("CACHE_MODE", "OPTIMIZE_SIZE")}
+    chosen = Machine("2026.4", "3720").compiler_properties({"NPUW_LLM": "YES", **pipeline.COMPRESSED_WEIGHTS}, "3720")
+    assert "NPUW_LLM" in chosen and not chosen.keys() & {"CACHE_MODE", *pipeline.COMPRESSED_WEIGHTS}
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_a_blob_gets_the_same_settings_with_or_without_a_device(platform, compiled):
+    saved, offered = read_config(compiled("llama")), frozenset({"CACHE_MODE", "NPU_COMPILER_DYNAMIC_QUANTIZATION"})
+    on_it = Machine("2026.4", platform, offered=offered, tiles=6).compiler_properties(saved, platform)
+    for device in {None, *PLATFORMS} - {platform}:
+        elsewhere = Machine("2026.4", device, True, offered, tiles=2).compiler_properties(saved, platform)
+        assert elsewhere == on_it | {"NPU_PLATFORM": platform, "NPU_COMPILER_TYPE": "PLUGIN"}
+    assert "NPU_TILES" in on_it and "NPUW_HOST_GATHER" not in on_it
+
+
+def test_a_device_is_asked_for_no_more_tiles_than_it_has():
+    assert "{NPU_TILES:5}" in Machine("2026.4", "4000", tiles=5).compiler_properties({}, "4000").values()
+    assert "NPU_TILES" not in Machine("2026.4", "9000").compiler_properties({}, "9000")

@@ -16,7 +16,8 @@ from ggmlc.targets.onnx.backend import HalfBackend
 from ggmlc.targets.onnx.builder import Models
 from ggmlc.targets.onnx.files import external_tensors
 from ggmlc.targets.onnx.lowerings import OPSET, standard_table
-from ggmlc.targets.onnx.storage import Rounded, rounding_error
+from ggmlc.targets.onnx.storage import Rounded
+from ggmlc.weights.loss import relative_error
 from ggmlc.weights.views import Dense
 from tests.onnx_ir.support import excess_error, floats, hard_vectors, norm_of
 from tests.support.cases import TOKENS
@@ -73,7 +74,7 @@ def test_the_rounding_error_is_measured(rows, columns, deviation):
     rounded = Rounded(Dense("weight", rows, columns, lambda start, stop: exact[start:stop]))
     stored = np.concatenate([rounded.floats(row, row + 1) for row in range(rows)])
     assert np.array_equal(stored, exact.astype(np.float16))
-    assert rounding_error([rounded]) == pytest.approx(np.linalg.norm(stored - exact) / np.linalg.norm(exact), rel=1e-3)
+    assert relative_error([rounded]) == pytest.approx(np.linalg.norm(stored - exact) / np.linalg.norm(exact), rel=1e-3)
 
 
 def test_a_weight_beyond_float16_is_refused():

@@ -7,6 +7,7 @@ import pytest
 import ggmlc
 from ggmlc.errors import UnsupportedModelError
 from ggmlc.ir import ops
+from ggmlc.passes.layout import Use
 from ggmlc.targets.qnn import blocks
 from ggmlc.targets.qnn.target import SOCS
 from ggmlc.weights.form import Part
@@ -38,7 +39,7 @@ def test_other_models_are_refused_by_name(case_file, tmp_path, name):
 @pytest.mark.parametrize("name", BLOCKED)
 def test_the_stored_codes_and_scales_are_the_files(case_file, name):
     original = next(node.weight for node in traced(case_file(name)).nodes if isinstance(node, ops.Linear))
-    weight = blocks.stored(original)
+    weight = blocks.layout(original, Use.PRODUCT).weight
     rows, block, bits = weight.rows, blocks.block_size(weight), weight.form.code.bits
     packed = blocks.unsigned_codes(weight).read(0, rows).parts[Part.CODES]
     codes = (np.stack([packed & 15, packed >> 4], -1) if bits == 4 else packed).astype(np.float32) - (1 << bits - 1)

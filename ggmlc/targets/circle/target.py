@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 from ggmlc.artifact.folder import Artifact
@@ -12,24 +11,25 @@ from ggmlc.ir.graph import Graph
 from ggmlc.ir.types import TOKENS
 from ggmlc.options import Options
 from ggmlc.passes import run_passes
+from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.split_layers import split_layers
 from ggmlc.passes.static import DECODE, PREFILL, bind_lengths, host_cache_graph
-from ggmlc.passes.weights import WEIGHTED, convert_weights, split_offsets
+from ggmlc.passes.weights import split_offsets
 from ggmlc.targets.backend import Backend
-from ggmlc.targets.base import Fate, Plan, Progress, Target, Treatment, Written, interface_of
+from ggmlc.targets.base import Plan, Progress, Target, Written, interface_of
 from ggmlc.targets.circle.backend import FILES, CircleBackend
 from ggmlc.targets.circle.blocks import block_format, stored_size
 from ggmlc.targets.circle.builder import Builder, shape_of
 from ggmlc.targets.circle.container import FILE_LIMIT, Container
-from ggmlc.targets.circle.digits import needs_digits, split_digits
+from ggmlc.targets.circle.digits import Digits, needs_digits, split_digits
 from ggmlc.targets.circle.lowerings import TABLE
 from ggmlc.targets.host_cache import describe_host_cache
 from ggmlc.targets.table import Support
 from ggmlc.units import byte_size
 from ggmlc.weights.datafile import DataFile
-from ggmlc.weights.form import Element, Form
-from ggmlc.weights.views import Widened
-from ggmlc.weights.weight import StoredWeight, Weight
+from ggmlc.weights.form import Element
+from ggmlc.weights.views import Offsets, Widened
+from ggmlc.weights.weight import Weight
 
 WEIGHT_LIMIT = FILE_LIMIT - (64 << 20)  # of one file. The rest is room for its graphs, which take a few megabytes.
 _VALUE_LIMIT = 1 << 30  # onert places the values that are alive together by 32-bit offsets
@@ -41,6 +41,16 @@ class CircleTarget(Target):
     table = TABLE
     accepts = frozenset({"prefill_chunk"})
     computes_in_float16 = False
+
+    def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
+        """ggml's blocks where the codes fit them, and float32 elsewhere. Offsets are a float32 matrix of their own."""
+        weight = Widened(weight, Element.I8) if weight.form.code is Element.E2M1 else weight
+        codes = Digits(weight) if needs_digits(weight) else weight
+        format = block_format(codes)
+        form, size = (format.name if format else "F32") + " digits" * (codes is not weight), stored_size(codes)
+        if weight.form.has_offsets:
+            form, size = f"{form}+offset", size + stored_size(Offsets(weight))
+        return [Layout(weight, form, size)]
 
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
         assert limits.prefill_chunk is not None
@@ -61,16 +71,14 @@ class CircleTarget(Target):
             notes = [f"onert loads files under 2 GiB, so the model is in {len(parts)} files."] if parts[1:] else []
             return Written(checksums, {FILES: list(checksums)}, notes, not_checked=["It has not run on a device."])
 
-        fates = {node.weight: _fate(node.weight) for node in graph.nodes if isinstance(node, WEIGHTED)}
-        return Plan(size, interface_of(prefill), fates, write, describe_host_cache(graph, prefill, limits.context))
+        return Plan(size, interface_of(prefill), write, describe_host_cache(graph, prefill, limits.context))
 
     def load(self, artifact: Artifact) -> Backend:
         return CircleBackend(artifact)
 
 
 def legalized(graph: Graph) -> Graph:
-    integer_codes = partial(convert_weights, convert=_with_integer_codes)
-    return run_passes(graph, integer_codes, split_offsets, split_digits, TABLE.legalize)
+    return run_passes(graph, split_offsets, split_digits, TABLE.legalize)
 
 
 def lay_out(graph: Graph, steps: Mapping[str, int]) -> DataFile:
@@ -95,17 +103,6 @@ def _require_small_values(graph: Graph) -> None:
 
 def _file_names(count: int) -> list[str]:
     return ["model.circle"] if count == 1 else [f"model-{index + 1}-of-{count}.circle" for index in range(count)]
-
-
-def _with_integer_codes(weight: Weight) -> Weight:
-    return Widened(weight, Element.I8) if weight.form.code is Element.E2M1 else weight
-
-
-def _fate(weight: Weight) -> Fate:
-    format = block_format(_with_integer_codes(weight))
-    kept = weight.form == Form(Element.F32) or (isinstance(weight, StoredWeight) and weight.format is format)
-    form = "Q4_0 digits" if needs_digits(weight) else format.name if format else "F32"
-    return Fate(Treatment.KEPT if kept else Treatment.WIDENED, form + "+offset" * weight.form.has_offsets)
 
 
 TARGETS = {CircleTarget.name: CircleTarget()}

@@ -11,8 +11,8 @@ from ggmlc.artifact.manifest import HostCache, Limits
 from ggmlc.ir.graph import Graph
 from ggmlc.options import Options
 from ggmlc.passes import run_passes
+from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.static import host_cache_graph
-from ggmlc.passes.weights import WEIGHTED, convert_weights
 from ggmlc.targets.backend import Backend
 from ggmlc.targets.base import Plan, Progress, Target, Written
 from ggmlc.targets.host_cache import describe_host_cache
@@ -21,9 +21,10 @@ from ggmlc.targets.onnx.backend import onnx_runtime_backend
 from ggmlc.targets.onnx.builder import Models, interface_of_model
 from ggmlc.targets.onnx.lowerings import OPSET, standard_table
 from ggmlc.targets.onnx.stacking import stack_caches
-from ggmlc.targets.onnx.storage import half_fate, in_half, rounding_error
+from ggmlc.targets.onnx.storage import Rounded, half_layout
 from ggmlc.targets.table import Support
 from ggmlc.weights.form import Element
+from ggmlc.weights.weight import Weight
 
 DEFAULT_OPEN_CONTEXT = 8192  # the length of the tables of positions, where the cache's own length is open
 _GROWN = "Quantised weights grow to float16, because ATC has no form for GGUF's blocks."
@@ -48,25 +49,28 @@ class OnnxTarget(Target):
         context = options.context or min(DEFAULT_OPEN_CONTEXT, trained_context)
         return super().limits(msgspec.structs.replace(options, context=context), trained_context)
 
+    def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
+        return [half_layout(weight)]
+
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
         self.table.validate(graph, Support.NATIVE, Support.DECOMPOSED)
         legal = run_passes(
             graph,
-            partial(convert_weights, convert=in_half),
             partial(host_cache_graph, positions=limits.context, past=options.context, tables=Element.F16),
             self.table.legalize,
         )
         models = Models.build({files.MODEL: legal}, self.table, OPSET)
         model, cache = models.by_name[files.MODEL], describe_host_cache(graph, legal, options.context)
         cache = msgspec.structs.replace(cache, entries=stack_caches(model.graph, cache.entries))
-        fates = {node.weight: half_fate(node.weight) for node in graph.nodes if isinstance(node, WEIGHTED)}
-        grown = [_GROWN] if any(weight.form.group for weight in fates) else []
+        grown = (
+            [_GROWN] if any(isinstance(weight, Rounded) and weight.base.form.group for weight in graph.weights) else []
+        )
 
         def write(folder: Path, progress: Progress) -> Written:
             written = self.write(Lowered(models, cache, options, limits), folder, progress)
-            return replace(written, notes=[*grown, *written.notes], relative_error=rounding_error(legal.weights))
+            return replace(written, notes=[*grown, *written.notes])
 
-        return Plan(models.size, interface_of_model(model), fates, write, cache)
+        return Plan(models.size, interface_of_model(model), write, cache)
 
     def write(self, lowered: Lowered, folder: Path, progress: Progress) -> Written:
         return Written(files.save(lowered.models, folder, progress), {"opset": OPSET})

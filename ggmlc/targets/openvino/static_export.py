@@ -1,5 +1,7 @@
 """Static prefill and decode graphs as OpenVINO IR, in the forms that Intel's NPU compiler takes."""
 
+from functools import partial
+
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
@@ -10,13 +12,12 @@ from ggmlc.targets.base import Plan, Written, interface_of
 from ggmlc.targets.host_cache import describe_host_cache
 from ggmlc.targets.openvino.npu.lowerings import TABLE
 from ggmlc.targets.openvino.npu.passes import run_all_experts
-from ggmlc.targets.openvino.npu.weights import look_up_bytes, storage
-from ggmlc.targets.openvino.preparation import prepare
+from ggmlc.targets.openvino.npu.weights import look_up_bytes
 from ggmlc.targets.openvino.writer import Networks
 
 
 def plan_static(graph: Graph, context: int, chunk: int) -> Plan:
-    prepared, fates = prepare(graph, [split_offsets, look_up_bytes, run_all_experts], storage(graph, lambda: None))
+    prepared = run_passes(graph, split_offsets, partial(look_up_bytes, host_gathers=False), run_all_experts)
     graphs = {
         name: run_passes(static, _spell_out_square_attention, TABLE.legalize)
         for name, static in static_graphs(prepared, context, chunk).items()
@@ -25,7 +26,6 @@ def plan_static(graph: Graph, context: int, chunk: int) -> Plan:
     return Plan(
         networks.data.size,
         interface_of(graphs[PREFILL]),
-        fates,
         lambda folder, progress: Written(networks.write(folder, progress)),
         describe_host_cache(graph, graphs[PREFILL], context),
     )

@@ -10,7 +10,8 @@ from ggmlc.errors import GgmlcError
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.options import Options
-from ggmlc.passes import Pass
+from ggmlc.passes import Pass, run_passes
+from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.weights import merge_projections, split_offsets
 from ggmlc.targets.backend import Backend
 from ggmlc.targets.base import Plan, Progress, Target, Written, interface_of
@@ -18,10 +19,11 @@ from ggmlc.targets.openvino.head import hide_summed_head
 from ggmlc.targets.openvino.lowerings import TABLE
 from ggmlc.targets.openvino.paging import forbid_paging
 from ggmlc.targets.openvino.positions import tabulate_rotary_digits
-from ggmlc.targets.openvino.preparation import prepare
 from ggmlc.targets.openvino.serving import save_server_graph
 from ggmlc.targets.openvino.traits import Traits
 from ggmlc.targets.openvino.writer import MODEL, Networks, stateful_interface
+from ggmlc.weights.views import in_plain_integers
+from ggmlc.weights.weight import Weight
 
 _STATIC_CHUNK = 128
 
@@ -41,13 +43,17 @@ class OpenVinoTarget(Target):
         context = options.context or trained_context
         return Limits(context, context)
 
+    def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
+        """The plugins would expand a table of 2-bit or float codes to floats before they look rows up in it."""
+        return [Layout.of(in_plain_integers(weight) if Use.LOOKUP in use else weight)]
+
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
         # The GPU plugin merges projections itself.
         passes: list[Pass] = [merge_projections] if self.device == "CPU" else [tabulate_rotary_digits]
         passes.append(split_offsets)
         if not options.stateless and any(isinstance(node, ops.DeltaStep) for node in graph.nodes):
             passes.append(forbid_paging)
-        legal, fates = prepare(graph, [*passes, hide_summed_head, TABLE.legalize])
+        legal = run_passes(graph, *passes, hide_summed_head, TABLE.legalize)
         networks = Networks.build({MODEL: legal}, stateful=not options.stateless)
         traits = Traits.of_graph(legal)
 
@@ -60,7 +66,7 @@ class OpenVinoTarget(Target):
             )
 
         interface = interface_of(legal) if options.stateless else stateful_interface(legal)
-        return Plan(networks.data.size, interface, fates, write)
+        return Plan(networks.data.size, interface, write)
 
     def load(self, artifact: Artifact) -> Backend:
         from ggmlc.targets.openvino.backends import open_backend
@@ -81,6 +87,13 @@ class Export(OpenVinoTarget):
         if options.prefill_chunk:
             raise GgmlcError("--prefill-chunk applies to static graphs.", "Add --context.")
         return super().limits(options, trained_context)
+
+    def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
+        if not options.context:
+            return super().layouts(weight, use, options)
+        from ggmlc.targets.openvino.npu.weights import compact
+
+        return [Layout.of(compact(weight))]
 
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
         if limits.prefill_chunk is None:

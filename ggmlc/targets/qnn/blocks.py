@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from ggmlc.ir.node import Array
-from ggmlc.targets.base import Fate
-from ggmlc.targets.onnx.storage import BYTES, half_fate, in_half
+from ggmlc.passes.layout import Layout, Use
+from ggmlc.targets.onnx.storage import BYTES, half_layout
 from ggmlc.weights.form import Element, Part, Rows
 from ggmlc.weights.views import Dense, in_plain_integers
 from ggmlc.weights.weight import StoredWeight, Weight
@@ -22,19 +22,14 @@ def is_blocked(weight: Weight) -> bool:
     return weight.form.group > 0 and weight.form.group % SMALLEST_BLOCK == 0
 
 
-def stored(weight: Weight) -> Weight:
-    """With codes of 4 or 8 bits if it has blocks, and in float16 if not."""
+def layout(weight: Weight, use: Use) -> Layout:
+    """Codes of 4 or 8 bits if the weight has blocks, and float16 if not. A lookup needs the codes as float16."""
     if not is_blocked(weight):
-        return in_half(weight)
-    return in_plain_integers(weight)
-
-
-def fate(weight: Weight, looked_up_only: bool) -> Fate:
-    if not is_blocked(weight):
-        return half_fate(weight)
-    new = stored(weight)
-    form = replace(new.form, code=Element.F16) if looked_up_only else replace(new.form, group=block_size(new))
-    return Fate.exact(weight, form)
+        return half_layout(weight)
+    stored = in_plain_integers(weight)
+    forms = [replace(stored.form, group=block_size(stored))] if Use.PRODUCT in use else []
+    forms += [replace(stored.form, code=Element.F16)] if Use.LOOKUP in use else []
+    return Layout(stored, str(forms[0]), sum(form.size(weight.rows, weight.columns) for form in forms))
 
 
 def block_size(weight: Weight) -> int:

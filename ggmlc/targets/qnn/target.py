@@ -1,7 +1,6 @@
 """The qnn target: a context binary for prefill and one for decoding, compiled for one Snapdragon."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,13 +8,13 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
 from ggmlc.child import ChildError
 from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
-from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Array
 from ggmlc.options import Options
 from ggmlc.passes import run_passes
+from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.static import DECODE, PREFILL, static_graphs
-from ggmlc.passes.weights import WEIGHTED, convert_weights, split_offsets
+from ggmlc.passes.weights import split_offsets
 from ggmlc.targets.backend import Backend
 from ggmlc.targets.base import Plan, Progress, Target, Written
 from ggmlc.targets.host_cache import describe_host_cache
@@ -23,12 +22,12 @@ from ggmlc.targets.onnx import files
 from ggmlc.targets.onnx.backend import DEVICE_TOLERANCE, HalfBackend
 from ggmlc.targets.onnx.builder import Models, interface_of_model
 from ggmlc.targets.onnx.logs import log_ending
-from ggmlc.targets.onnx.storage import rounding_error
 from ggmlc.targets.qnn import blocks, hexagon
 from ggmlc.targets.qnn.hexagon import Hexagon
 from ggmlc.targets.qnn.lowerings import OPSET, TABLE
 from ggmlc.targets.table import Support
 from ggmlc.weights.form import Element
+from ggmlc.weights.weight import Weight
 
 SOCS = ("SM8450", "SM8550", "SM8650", "SM8750", "SM8850", "SC8380XP")
 _NO_DEVICE = "It has not run on a Snapdragon."
@@ -51,14 +50,15 @@ class QnnTarget(Target):
     def scratch_size(self, size: int, options: Options) -> int:
         return size if options.share_weights else size // 2  # the weights once, as ONNX
 
+    def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
+        return [blocks.layout(weight, use)]
+
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
         assert limits.prefill_chunk
         TABLE.validate(graph, Support.NATIVE, Support.DECOMPOSED)
-        stored = run_passes(graph, partial(convert_weights, convert=blocks.stored), split_offsets)
+        stored = run_passes(graph, split_offsets)
         static = static_graphs(stored, limits.context, limits.prefill_chunk, Element.F16)
         models = Models.build({name: run_passes(each, TABLE.legalize) for name, each in static.items()}, TABLE, OPSET)
-        multiplied = {node.weight for node in graph.nodes if isinstance(node, ops.Linear)}
-        weights = [node.weight for node in graph.nodes if isinstance(node, WEIGHTED)]
 
         def write(folder: Path, progress: Progress) -> Written:
             soc = _known_soc(options.soc)
@@ -69,13 +69,11 @@ class QnnTarget(Target):
                 notes=[f"Qualcomm's compiler built it for {soc}.", *untried],
                 checked=["Qualcomm's compiler took every node for the NPU, with CPU fallback off."],
                 not_checked=untried,
-                relative_error=rounding_error(stored.weights),
             )
 
         return Plan(
             models.size * (1 if options.share_weights else len(static)),
             interface_of_model(models.by_name[PREFILL]),
-            {weight: blocks.fate(weight, looked_up_only=weight not in multiplied) for weight in weights},
             write,
             describe_host_cache(graph, static[PREFILL], limits.context),
         )

@@ -20,7 +20,7 @@ from ggmlc.targets.openvino.backends import (
     reported,
 )
 from ggmlc.targets.openvino.npu import machine
-from ggmlc.targets.openvino.npu.blobs import BLOB_FILE, CachedBlob, own_blob
+from ggmlc.targets.openvino.npu.blobs import CachedBlob, Details, own_blob
 from ggmlc.targets.openvino.npu.pipeline import ON_CPU, read_properties
 from ggmlc.targets.openvino.writer import WEIGHTS_FILE
 
@@ -92,7 +92,7 @@ class _OnDevice(_Pipeline):
         self._cached = CachedBlob(artifact, platform, machine.survey())
         self._blob = self._cached.find() or own_blob(artifact, platform, machine.survey())
         if not self._blob:
-            state = "is stale" if BLOB_FILE in artifact.manifest.files else "is not built yet"
+            state = "is stale" if platform in artifact.details(Details).blobs else "is not built yet"
             self.notes = [f"The blob {state}: compiling it once for the NPU {platform}, into {self._cached.folder}."]
 
     def runner(self) -> Runner:

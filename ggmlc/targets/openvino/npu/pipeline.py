@@ -20,7 +20,7 @@ Properties: TypeAlias = Mapping[str, str]
 CONFIG_FILE = "npu_config.json"
 _ALIGNMENT = 64  # the pipeline rounds its lengths up to this
 DEFAULT_CAPACITY = 1152  # the slots of its KV cache when GenAI is given no lengths
-_DEFAULT_CHUNK = 256
+_DEFAULT_CHUNK = 1024
 # The pipeline compiles a layer once if it finds five alike. With fewer it cuts the graph anywhere, and often breaks it.
 _FEWEST_LAYERS_TO_CUT = 8
 
@@ -34,7 +34,17 @@ COMPRESSED_WEIGHTS = {
 }
 UNCUT = {"NPUW_ONLINE_PIPELINE": "NONE"}
 _WHOLE_ATTENTION = {"NPUW_LLM_OPTIMIZE_V_TENSORS": "NO"}
-ON_CPU = {"NPUW_DEVICES": "CPU"}
+_FASTER = {
+    # A caller's partitioning applies to every stage, and would cut the output layer into programs that hand its whole
+    # matrix on.
+    "++NPUW_LLM_SHARED_HEAD_CONFIG": "{NPUW_ONLINE_PIPELINE:NONE}",
+    # The caller says how much of the last text to keep. The pipeline's prefix cache would decide that by a weak hash,
+    # under which a crafted prompt can stand in for another request's.
+    "NPUW_LLM_ENABLE_CONTINUOUS_PREFILL": "YES",
+}
+_NO_HOST_GATHER = {"NPUW_HOST_GATHER": "NO"}
+# For the CPU in the NPU's place, where looking embeddings up on the host crashes.
+ON_CPU = {"NPUW_DEVICES": "CPU", **_NO_HOST_GATHER}
 
 
 def aligned_limits(context: int, prompt: int, chunk: int | None) -> Limits:
@@ -54,7 +64,7 @@ def capacity(limits: Limits) -> int:
 
 
 def properties_for(graph: Graph, limits: Limits) -> Properties:
-    return _fixed_properties(limits) | ({} if _survives_cutting(graph) else UNCUT)
+    return _required_properties(limits) | _FASTER | ({} if _survives_cutting(graph) else UNCUT)
 
 
 def for_genai(properties: Properties) -> dict[str, str | int]:
@@ -83,12 +93,12 @@ def read_properties(artifact: Artifact) -> Properties:
         properties = msgspec.json.decode(artifact.file(CONFIG_FILE).read_bytes(), type=dict[str, str])
     except (ValueError, msgspec.DecodeError) as error:
         raise DamagedArtifactError(f"{CONFIG_FILE} is damaged: {quoted(str(error), 200)}.") from None
-    fixed = _fixed_properties(artifact.manifest.limits)
-    allowed = fixed.items() | (UNCUT | _WHOLE_ATTENTION).items()
+    required = _required_properties(artifact.manifest.limits)
+    allowed = required.items() | (_FASTER | UNCUT | _WHOLE_ATTENTION | _NO_HOST_GATHER).items()
     if foreign := sorted(properties.items() - allowed):
         name, value = map(quoted, foreign[0])
         raise DamagedArtifactError(f"{CONFIG_FILE} sets {name} to {value}, which ggmlc did not write.")
-    if absent := sorted(fixed.keys() - properties.keys()):
+    if absent := sorted(required.keys() - properties.keys()):
         raise DamagedArtifactError(f"{CONFIG_FILE} lacks {absent[0]}.")
     return properties
 
@@ -105,7 +115,7 @@ def _survives_cutting(graph: Graph) -> bool:
     )
 
 
-def _fixed_properties(limits: Limits) -> dict[str, str]:
+def _required_properties(limits: Limits) -> dict[str, str]:
     prompt, response = _lengths(limits)
     return {
         "NPU_USE_NPUW": "YES",
@@ -119,8 +129,6 @@ def _fixed_properties(limits: Limits) -> dict[str, str]:
         "NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC",
         # The default leaves pieces that Intel's compiler refuses.
         "NPUW_ONLINE_PIPELINE": "REP",
-        # The default expands a wide embedding to float16, and then crashes on the CPU.
-        "NPUW_HOST_GATHER": "NO",
         **COMPRESSED_WEIGHTS,
     }
 

@@ -1,8 +1,11 @@
 """The npu target."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import msgspec
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
@@ -11,27 +14,40 @@ from ggmlc.errors import GgmlcError
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.options import Options
-from ggmlc.passes import Pass
+from ggmlc.passes import run_passes
+from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.static import tabulate_positions
-from ggmlc.passes.weights import split_offsets
+from ggmlc.passes.weights import merge_projections, split_offsets
 from ggmlc.targets.backend import Backend
 from ggmlc.targets.base import Plan, Progress, Target, Written
+from ggmlc.targets.estimate import Estimate
 from ggmlc.targets.openvino.head import hide_summed_head
-from ggmlc.targets.openvino.npu import machine, pipeline
-from ggmlc.targets.openvino.npu.blobs import BLOB_FILE, INPUT_FILES, MODEL_FILE, UNFIT_FOR, own_blob, require_fit, stamp
+from ggmlc.targets.openvino.npu import costs, machine, pipeline
+from ggmlc.targets.openvino.npu.blobs import (
+    BLOB_FILE,
+    MODEL_FILE,
+    Blob,
+    Details,
+    inputs_digest,
+    is_fresh,
+    other_blob_file,
+    require_fit,
+)
+from ggmlc.targets.openvino.npu.estimate import read_estimate
 from ggmlc.targets.openvino.npu.isolation import forget_last_text
 from ggmlc.targets.openvino.npu.lowerings import TABLE
 from ggmlc.targets.openvino.npu.passes import hold_state_over_padding, run_all_experts, unshare_gains
-from ggmlc.targets.openvino.npu.weights import NO_4_BIT_LOOKUP, is_4_bit_lookup, look_up_bytes, storage
+from ggmlc.targets.openvino.npu.weights import NO_4_BIT_LOOKUP, four_bit_lookups, look_up_bytes, npu_layouts
 from ggmlc.targets.openvino.paging import forbid_paging
-from ggmlc.targets.openvino.preparation import prepare
 from ggmlc.targets.openvino.writer import MODEL, WEIGHTS_FILE, Networks, stateful_interface
 from ggmlc.units import byte_size
+from ggmlc.weights.weight import Weight
 
 _NOT_RUN = "It has not run on an NPU."
-_INT4_HINT = "Intel documents int4 in groups of 128 as fastest on the NPU: --weights int4 is the faster, lossy choice."
 _ALL_EXPERTS = "On the NPU every expert runs for every token. The cpu and gpu targets run only the chosen ones."
 _WHERE_TO_GET = "It comes with the NPU's driver, and with the Windows wheel of openvino, which needs no NPU."
+_PLATFORM_CHOICES = f"--platform {'|'.join(costs.PLATFORMS)}"
+_ESTIMATED_PROMPT = 1024  # tokens
 
 
 class NpuTarget(Target):
@@ -44,53 +60,63 @@ class NpuTarget(Target):
         return pipeline.aligned_limits(static.context, static.prompt, options.prefill_chunk)
 
     def require_ready(self, options: Options) -> None:
-        if options.platform is not None:
-            _platform(options)
+        for platform in _named_platforms(options):
+            if not machine.survey().builds_for(platform):
+                raise GgmlcError(
+                    f"Intel's compiler for the NPU {platform} is not on this machine.",
+                    f"{_WHERE_TO_GET} Or leave out --platform, and run `ggmlc compile` on the folder there.",
+                )
+
+    def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
+        return npu_layouts(weight, use, partial(_platforms, options))
+
+    def token_ms(self, graph: Graph, options: Options, limits: Limits) -> dict[str, float]:
+        platforms = _named_platforms(options) or costs.PLATFORMS
+        return {platform: costs.token_ms(graph, pipeline.capacity(limits), platform) for platform in platforms}
 
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
-        # GenAI lets a text fill the pipeline's whole cache, so the tables go that far.
+        # GenAI lets a text fill the pipeline's whole KV cache, so the tables go that far.
         slots = max(pipeline.capacity(limits), pipeline.DEFAULT_CAPACITY)
-        tabulate = partial(tabulate_positions, length=slots)
-        passes: list[Pass] = [look_up_bytes, run_all_experts, hold_state_over_padding, unshare_gains, tabulate]
-        passes.append(partial(forbid_paging, slots=slots))
-        legal, fates = prepare(
+        legal = run_passes(
             graph,
-            [split_offsets, *passes, hide_summed_head, TABLE.legalize],
-            storage(graph, partial(_platform, options)),
+            merge_projections,
+            split_offsets,
+            partial(look_up_bytes, host_gathers=True),
+            run_all_experts,
+            hold_state_over_padding,
+            unshare_gains,
+            partial(tabulate_positions, length=slots),
+            partial(forbid_paging, slots=slots),
+            hide_summed_head,
+            TABLE.legalize,
         )
         networks = Networks.build({MODEL: legal}, stateful=True, table=TABLE, adjust_inputs=forget_last_text)
-        properties = pipeline.properties_for(legal, limits)
-        unfit = any(map(is_4_bit_lookup, legal.nodes))
+        properties = pipeline.properties_for(graph, limits)
+        details = Details(unfit_for_platform=NO_4_BIT_LOOKUP if four_bit_lookups(legal, host_gathers=True) else None)
         hints = [_ALL_EXPERTS] if any(isinstance(node, ops.ExpertLinear) for node in graph.nodes) else []
-        hints += [_INT4_HINT] if options.weights == "exact" else []
 
         def write(folder: Path, progress: Progress) -> Written:
-            checksums = networks.write(folder, progress)
-            written = Written(checksums, {UNFIT_FOR: NO_4_BIT_LOOKUP} if unfit else {}, not_checked=[_NOT_RUN])
-            if platform := _platform(options):
-                written = _with_blob(written, folder, properties, platform, progress)
-            else:
-                pipeline.save_properties(properties, folder)
-                written = replace(written, notes=[_no_blob_note()])
-            return replace(written, notes=[*written.notes, *hints])
+            files = networks.write(folder, progress) | {MODEL_FILE: Checksum.of_file(folder / MODEL_FILE)}
+            written = _with_blobs(folder, files, details, properties, _platforms(options), limits, progress)
+            return replace(written, notes=[*(written.notes or [_no_blob_note()]), *hints])
 
-        return Plan(networks.data.size, stateful_interface(legal), fates, write)
+        return Plan(networks.data.size, stateful_interface(legal), write)
 
     def finish(self, artifact: Artifact, options: Options, folder: Path, progress: Progress) -> Written:
-        if not (platform := _platform(options)):
+        manifest, details = artifact.manifest, artifact.details(Details)
+        earlier = sorted(details.blobs, key=lambda platform: details.blobs[platform].file != BLOB_FILE)
+        if not (platforms := _platforms(options) or list(filter(machine.survey().builds_for, earlier))):
             if machine.survey().cross_compiles:
-                raise GgmlcError("There is no NPU here to build the blob for.", f"Name one with {_platform_choices()}.")
+                raise GgmlcError("There is no NPU here to build the blob for.", f"Name one with {_PLATFORM_CHOICES}.")
             raise GgmlcError("Intel's NPU compiler is not on this machine.", _WHERE_TO_GET)
-        require_fit(artifact, platform)
-        properties, manifest = pipeline.read_properties(artifact), artifact.manifest
-        if own_blob(artifact, platform, machine.survey()):
-            notes = [f"The blob for the NPU {platform} is up to date."]
-            return Written(manifest.files, manifest.details, notes, [_accepted(platform)], [_NOT_RUN])
-        artifact.file(WEIGHTS_FILE)
-        kept = {name: manifest.files[name] for name in (MODEL_FILE, WEIGHTS_FILE) if name in manifest.files}
-        return _with_blob(
-            Written(kept, manifest.details, not_checked=[_NOT_RUN]), folder, properties, platform, progress
-        )
+        for name in (MODEL_FILE, WEIGHTS_FILE, *(blob.file for blob in details.blobs.values())):
+            artifact.file(name)
+        properties = pipeline.read_properties(artifact)
+        return _with_blobs(folder, manifest.files, details, properties, platforms, manifest.limits, progress)
+
+    def estimates(self, artifact: Artifact) -> list[Estimate]:
+        blobs = (artifact.file(blob.file) for blob in artifact.details(Details).blobs.values())
+        return [estimate for blob in blobs if (estimate := _estimate(blob, artifact.manifest.limits))]
 
     def load(self, artifact: Artifact) -> Backend:
         from ggmlc.targets.openvino.npu.backend import open_backend
@@ -98,44 +124,67 @@ class NpuTarget(Target):
         return open_backend(artifact)
 
 
-def _platform(options: Options) -> str | None:
-    """The platform to build a blob for."""
-    if options.platform is None:
-        return machine.survey().device
-    platform, here = machine.platform_named(options.platform), machine.survey()
-    if not here.builds_for(platform):
-        raise GgmlcError(
-            f"Intel's compiler for the NPU {platform} is not on this machine.",
-            f"{_WHERE_TO_GET} Or leave out --platform, and give the folder to `ggmlc compile` on such a machine.",
-        )
-    return platform
+def _named_platforms(options: Options) -> list[str]:
+    names = [] if options.platform is None else options.platform.split(",")
+    return list(dict.fromkeys(map(machine.platform_named, names)))
 
 
-def _with_blob(
-    written: Written, folder: Path, properties: pipeline.Properties, platform: str, progress: Progress
+def _platforms(options: Options) -> list[str]:
+    """The platforms to build blobs for: those that were named, or else this machine's."""
+    return _named_platforms(options) or [platform for platform in [machine.survey().device] if platform]
+
+
+def _with_blobs(
+    folder: Path,
+    files: Mapping[str, Checksum],
+    details: Details,
+    properties: pipeline.Properties,
+    platforms: Sequence[str],
+    limits: Limits,
+    progress: Progress,
 ) -> Written:
-    here, blob = machine.survey(), folder / BLOB_FILE
-    progress.stage(f"Compiling for the NPU {platform}")
-    blob.unlink(missing_ok=True)
-    pipeline.save_properties(here.build(folder / MODEL_FILE, properties, platform, blob), folder)
-    checksums = {name: written.checksums.get(name) or Checksum.of_file(folder / name) for name in INPUT_FILES}
-    note = f"Built the weightless blob for the NPU {platform} ({byte_size(blob.stat().st_size)})."
-    details = {**written.details, **stamp(checksums, platform, here)}
-    return replace(written, checksums=checksums, details=details, notes=[note], checked=[_accepted(platform)])
+    """Build the blobs that are missing or stale, and keep those of other platforms. The first is `BLOB_FILE`."""
+    for platform in platforms:
+        require_fit(details, platform)
+    blobs = {platform: _renamed(blob, other_blob_file(platform), folder) for platform, blob in details.blobs.items()}
+    notes = []
+    for platform in platforms:
+        here, path = machine.survey(), folder / other_blob_file(platform)
+        if is_fresh(details.blobs.get(platform), files, here):
+            notes.append(f"The blob for the NPU {platform} is up to date.")
+        else:
+            progress.stage(f"Compiling for the NPU {platform}")
+            path.unlink(missing_ok=True)
+            properties = here.build(folder / MODEL_FILE, properties, platform, path)
+            blobs[platform] = Blob(path.name, here.openvino, inputs_digest(files))
+            notes.append(f"Built the weightless blob for the NPU {platform} ({byte_size(path.stat().st_size)}).")
+        if estimate := _estimate(path, limits):
+            notes.append(f"Intel's estimate for the NPU {platform}, not a measurement: {estimate}.")
+    for platform in platforms[:1]:
+        blobs[platform] = _renamed(blobs[platform], BLOB_FILE, folder)
+    pipeline.save_properties(properties, folder)
+    return Written(
+        {name: files[name] for name in (MODEL_FILE, WEIGHTS_FILE)},
+        msgspec.to_builtins(msgspec.structs.replace(details, blobs=blobs)),
+        notes,
+        checked=[f"Intel's compiler accepted it for the NPU {platform}." for platform in blobs],
+        not_checked=[_NOT_RUN],
+    )
 
 
-def _accepted(platform: str) -> str:
-    return f"Intel's compiler accepted it for the NPU {platform}."
+def _renamed(blob: Blob, name: str, folder: Path) -> Blob:
+    (folder / blob.file).replace(folder / name)
+    return msgspec.structs.replace(blob, file=name)
+
+
+def _estimate(blob: Path, limits: Limits) -> Estimate | None:
+    return read_estimate(blob, min(_ESTIMATED_PROMPT, limits.prompt), limits.prefill_chunk or limits.prompt)
 
 
 def _no_blob_note() -> str:
     if machine.survey().cross_compiles:
-        return f"No NPU was found: the device blob will be built on first load, or now with {_platform_choices()}."
+        return f"No NPU was found: the device blob will be built on first load, or now with {_PLATFORM_CHOICES}."
     return "Intel's NPU compiler is not on this machine: the device blob will be built on first load."
-
-
-def _platform_choices() -> str:
-    return f"--platform {'|'.join(machine.PLATFORMS)}"
 
 
 TARGETS = {"npu": NpuTarget()}

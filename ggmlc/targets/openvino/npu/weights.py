@@ -1,7 +1,8 @@
 """The forms of weights that Intel's NPU compiler takes. Each change keeps the values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -9,47 +10,72 @@ from ggmlc.errors import UnsupportedModelError, quoted
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
+from ggmlc.passes.layout import Layout, Use
+from ggmlc.targets.openvino.npu.costs import PLATFORMS, product_ms
 from ggmlc.weights.bits import to_half
 from ggmlc.weights.form import Element, Part, Rows
 from ggmlc.weights.views import Dense, Widened, in_plain_integers
 from ggmlc.weights.weight import Plane, Weight
 
 NO_4_BIT_LOOKUP = "3720"  # the platform whose compiler cannot look rows of 4-bit codes up
+HOST_GATHER_WIDTH = 2048  # from this width on, the pipeline looks embeddings up on the host
 
 
-def storage(graph: Graph, platform: Callable[[], str | None]) -> Callable[[Weight, bool], Weight]:
-    """How to store each weight. `platform` is asked only where it matters, because finding it starts OpenVINO."""
-    multiplied = _multiplied(graph)
+def npu_layouts(weight: Weight, use: Use, platforms: Callable[[], Sequence[str]]) -> list[Layout]:
+    """`platforms` is asked only where it matters, because finding this machine's NPU starts OpenVINO."""
+    stored, on_host = compact(weight), Use.LOOKUP in use and weight.columns >= HOST_GATHER_WIDTH
+    tied_on_device = use == Use.LOOKUP | Use.PRODUCT and not on_host
+    if tied_on_device and stored.form.code is Element.I4 and NO_4_BIT_LOOKUP in platforms():
+        stored = Widened(stored, Element.I8)
+    # The NPU dequantises to float16, so these are the numbers that it would multiply by anyway.
+    halves = Dense.of(weight, Element.F16)
 
-    def stored(weight: Weight, looked_up: bool) -> Weight:
-        if weight.auxiliary and weight.form.group:  # the compiler fails on codes of only a few rows, as a gate has
-            return Dense.of(weight, Element.F32)
-        wide = in_plain_integers(weight)  # only some platforms have 2-bit codes, and none has float ones
-        if looked_up and weight in multiplied and wide.form.code is Element.I4 and platform() == NO_4_BIT_LOOKUP:
-            wide = Widened(weight, Element.I8)
-        return _HalfScales(wide) if wide.form.scale is Element.E8M0 else wide
+    def layout(each: Weight) -> Layout:
+        cost = fmean(product_ms(each, platform) for platform in PLATFORMS) if Use.PRODUCT in use else 0.0
+        # The pipeline may keep a float16 copy of the codes that it looks up on the host.
+        return Layout(each, each.label, each.size, cost, scratch=halves.size if on_host and each.form.group else 0)
 
-    return stored
+    return [layout(stored), *([layout(halves)] if Use.PRODUCT in use and _is_off_the_fast_paths(stored) else [])]
 
 
-def look_up_bytes(graph: Graph) -> Graph:
+def compact(weight: Weight) -> Weight:
+    """The smallest form that Intel's compiler takes."""
+    if weight.auxiliary and weight.form.group:  # the compiler fails on codes of only a few rows, as a gate has
+        return Dense.of(weight, Element.F32)
+    wide = in_plain_integers(weight)  # only some platforms have 2-bit codes, and none has float ones
+    return _HalfScales(wide) if wide.form.scale is Element.E8M0 else wide
+
+
+def _is_off_the_fast_paths(weight: Weight) -> bool:
+    """Grouped 8-bit codes, and groups of 16.
+
+    By the estimate, float16 also beats 4-bit groups of 32. But devices run those nearly twice as fast as it says.
+    """
+    form = weight.form
+    return 0 < form.group < weight.columns and (form.code is Element.I8 or form.group < 32)
+
+
+def look_up_bytes(graph: Graph, host_gathers: bool) -> Graph:
     """A pass. A table that is also the output layer stays as it is, because each constant needs its own offset."""
-    multiplied = _multiplied(graph)
+    paired = set(four_bit_lookups(graph, host_gathers)) - _multiplied(graph)
 
     def rule(node: Op) -> Op:
-        if isinstance(node, ops.Embedding) and is_4_bit_lookup(node) and node.weight not in multiplied:
+        if isinstance(node, ops.Embedding) and node.weight in paired:
             return replace(node, weight=PairedCodes(node.weight))
         return node
 
     return graph.rewritten(rule)
 
 
-def is_4_bit_lookup(node: Op) -> bool:
-    return (
-        isinstance(node, ops.Embedding)
-        and node.weight.form.code is Element.I4
-        and not isinstance(node.weight, PairedCodes)
-    )
+def four_bit_lookups(graph: Graph, host_gathers: bool) -> list[Weight]:
+    """The tables in which the NPU itself would look 4-bit codes up."""
+    tables = (node.weight for node in graph.nodes if isinstance(node, ops.Embedding))
+    return [
+        table
+        for table in tables
+        if table.form.code is Element.I4 and not isinstance(table, PairedCodes)
+        if not (host_gathers and table.columns >= HOST_GATHER_WIDTH)
+    ]
 
 
 def _multiplied(graph: Graph) -> set[Weight]:

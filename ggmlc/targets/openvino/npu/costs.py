@@ -1,0 +1,48 @@
+"""What a token costs on each NPU, from Intel's estimates. With this table, choosing layouts needs no compiler.
+
+`python -m benchmarks npu_costs` prints it, from models of one layer.
+"""
+
+from ggmlc.ir import ops
+from ggmlc.ir.graph import Graph, weight_of
+from ggmlc.weights.form import Element
+from ggmlc.weights.weight import Weight
+
+PLATFORMS = ("3720", "4000", "5010")
+
+# Microseconds to multiply one token by a million weights, on each platform.
+_PRODUCTS = {
+    "f16": (45.0, 36.5, 16.0),
+    "i8/row": (27.0, 19.0, 10.0),
+    "i8/32": (145.0, 112.0, 42.0),
+    "i8/16": (190.0, 168.0, 61.0),
+    "i4/128": (50.0, 41.0, 8.6),
+    "i4/32": (76.0, 56.0, 17.0),
+    "i4/16": (403.0, 212.0, 77.0),
+}
+# Microseconds for one layer's attention, for each million of its query width times the slots of the KV cache.
+_ATTENTION = (50.0, 50.0, 20.0)
+
+
+def product_ms(weight: Weight, platform: str) -> float:
+    form, column = weight.form, PLATFORMS.index(platform)
+    offsets = _PRODUCTS["f16"][column] / form.group if form.has_offsets else 0
+    return (_PRODUCTS[_nearest_form(weight)][column] + offsets) * weight.rows * weight.columns / 1e9
+
+
+def token_ms(graph: Graph, slots: int, platform: str) -> float:
+    """For a graph whose layouts are chosen. Every expert of a mixture counts, since every expert runs."""
+    products = (weight_of(node) for node in graph.nodes if isinstance(node, ops.Linear | ops.ExpertLinear))
+    widths = sum(node.size(1) * node.width for node in graph.nodes if isinstance(node, ops.Attention))
+    attention = _ATTENTION[PLATFORMS.index(platform)] * widths * slots / 1e9
+    return attention + sum(product_ms(weight, platform) for weight in products if weight)
+
+
+def _nearest_form(weight: Weight) -> str:
+    form = weight.form
+    if not form.group:
+        return "f16"  # the pipeline rounds other floats to it
+    if form.code is Element.I8 and form.group == weight.columns:
+        return "i8/row"
+    group = 128 if form.group >= 128 and form.code is Element.I4 else 32 if form.group >= 32 else 16
+    return f"{form.code.label}/{group}"

@@ -12,16 +12,16 @@ PLATFORMS = ("3720", "4000", "5010")
 
 # Microseconds to multiply one token by a million weights, on each platform.
 _PRODUCTS = {
-    "f16": (45.0, 36.5, 16.0),
-    "i8/row": (27.0, 19.0, 10.0),
-    "i8/32": (145.0, 112.0, 42.0),
-    "i8/16": (190.0, 168.0, 61.0),
-    "i4/128": (50.0, 41.0, 8.6),
-    "i4/32": (76.0, 56.0, 17.0),
-    "i4/16": (403.0, 212.0, 77.0),
+    "f16": (45.9, 35.9, 17.2),
+    "i8/row": (24.8, 19.5, 8.5),
+    "i8/32": (128.9, 92.2, 37.9),
+    "i8/16": (154.0, 122.7, 47.4),
+    "i4/128": (46.8, 37.8, 7.2),
+    "i4/32": (80.5, 65.1, 20.2),
+    "i4/16": (405.5, 214.1, 71.0),
 }
 # Microseconds for one layer's attention, for each million of its query width times the slots of the KV cache.
-_ATTENTION = (50.0, 50.0, 20.0)
+_ATTENTION = (70.1, 53.4, 26.6)
 
 
 def product_ms(weight: Weight, platform: str) -> float:

@@ -13,9 +13,9 @@ from benchmarks.inputs import FOLDER, adapter, model
 from benchmarks.process import GGMLC
 from benchmarks.race import OUT, contender, race
 from examples.smollm2 import write_gguf
-from ggmlc import samples
-from ggmlc.units import byte_size
-from tests.support.cases import KINDS
+from ggmlc.driver import samples
+from ggmlc.support.units import byte_size
+from tests.helpers.cases import KINDS
 
 ARTEFACTS = FOLDER / "artefacts"
 

@@ -92,9 +92,9 @@ def load(folder, cache=None):
 def tokenizer(model, output):
     from pathlib import Path
 
-    from ggmlc.frontends.model_file import open_model
-    from ggmlc.frontends.vocabulary import read_vocabulary
-    from ggmlc.text.saving import save_tokenizer
+    from ggmlc.frontends.gguf.model_file import open_model
+    from ggmlc.frontends.gguf.vocabulary import read_vocabulary
+    from ggmlc.tokenizer.saving import save_tokenizer
 
     Path(output).mkdir()
     save_tokenizer(read_vocabulary(open_model(Path(model)).metadata), Path(output))
@@ -129,7 +129,7 @@ def npu_blob(folder, platform, output):
     """The pipeline's defaults, with the compressed weights and the tiles that ggmlc gives its own blobs."""
     from pathlib import Path
 
-    from ggmlc.targets.openvino.npu import machine, pipeline
+    from ggmlc.targets.npu import machine, pipeline
 
     lengths = {"NPUW_LLM_MAX_PROMPT_LEN": "1024", "NPUW_LLM_MIN_RESPONSE_LEN": "128"}
     properties = {"NPU_USE_NPUW": "YES", "NPUW_LLM": "YES", **lengths, **pipeline.COMPRESSED_WEIGHTS}

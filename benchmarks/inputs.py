@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.support.tiny import TEMPLATE, Model, Tensor, Type, random_blocks
+from tests.helpers.tiny import TEMPLATE, Model, Tensor, Type, random_blocks
 
 FOLDER = Path(os.environ.get("GGMLC_BENCHMARK_FOLDER", Path.home() / ".cache" / "ggmlc-benchmarks"))
 

@@ -14,10 +14,10 @@ import psutil
 import ggmlc
 from benchmarks.inputs import FOLDER, SHAPES, model
 from ggmlc.passes import layout
-from ggmlc.targets.openvino.npu.costs import PLATFORMS
-from ggmlc.targets.openvino.npu.estimate import read_estimate
-from ggmlc.units import byte_size
-from tests.npu.support import WINE_PYTHON
+from ggmlc.support.units import byte_size
+from ggmlc.targets.npu.costs import PLATFORMS
+from ggmlc.targets.npu.estimate import read_estimate
+from tests.targets.npu.helpers import WINE_PYTHON
 
 CHOSEN = os.environ.get("GGMLC_BENCHMARK_PLATFORMS", " ".join(PLATFORMS)).split()
 PEER_PYTHON = os.environ.get("GGMLC_BENCHMARK_PEER", sys.executable)  # one that has optimum-intel

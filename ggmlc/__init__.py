@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ggmlc.api import compile, export_ir
     from ggmlc.artifact.folder import Artifact
-    from ggmlc.errors import GgmlcError
-    from ggmlc.inspection import inspect
+    from ggmlc.driver.api import compile, export_ir
+    from ggmlc.driver.inspection import inspect
+    from ggmlc.driver.verify.verification import verify
     from ggmlc.runtime.model import Model, load
-    from ggmlc.runtime.verification import verify
+    from ggmlc.support.errors import GgmlcError
 
 __version__ = "0.3.0"
 __all__ = ["Artifact", "GgmlcError", "Model", "compile", "export_ir", "inspect", "load", "verify"]

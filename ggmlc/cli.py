@@ -14,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 import ggmlc
-from ggmlc.errors import GgmlcError, system_errors
+from ggmlc.support.errors import GgmlcError, system_errors
 from ggmlc.targets import DEVICE_NAMES, EXPORT_FORMATS, choose
 from ggmlc.terminal import output
 

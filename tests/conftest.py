@@ -5,8 +5,8 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-import ggmlc.ovir.library  # noqa: F401  (before any test imports OpenVINO, which would send a usage event)
-from tests.support.cases import ADAPTERS, CASES
+import ggmlc.support.openvino_library  # noqa: F401  (before any test imports OpenVINO, which would send a usage event)
+from tests.helpers.cases import ADAPTERS, CASES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,7 +30,7 @@ def case_lora(tmp_path_factory):
 def smollm2(tmp_path_factory):
     """SmolLM2-135M-Instruct as llama.cpp quantises it, by a name such as Q4_K_M. For slow tests."""
     from examples.smollm2 import write_gguf
-    from tests.support import llama
+    from tests.helpers import llama
 
     folder = tmp_path_factory.mktemp("smollm2")
     write_gguf(folder / "F32.gguf", "135M", "F32")

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import msgspec
 
+from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.manifest import MANIFEST, SERVER_GRAPH, Manifest, parse_manifest
 from ggmlc.artifact.migrations import migrated
-from ggmlc.checksums import Checksum
-from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 
 _T = TypeVar("_T")
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from ggmlc.checksums import Checksum
-from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
-from ggmlc.options import Options
+from ggmlc.artifact.checksums import Checksum
+from ggmlc.artifact.options import Options
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 
 MANIFEST = "ggmlc.json"
 SERVER_GRAPH = "graph.pbtxt"  # the settings of OpenVINO Model Server, which are the user's to change

@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ggmlc.artifact.checksums import digest_of_files
 from ggmlc.artifact.manifest import Defect, Manifest
-from ggmlc.checksums import digest_of_files
-from ggmlc.errors import GgmlcError
+from ggmlc.support.errors import GgmlcError
 
 _RECOMPILE = "It must be compiled anew before it is used from GenAI or Model Server. `ggmlc run` is not affected."
 

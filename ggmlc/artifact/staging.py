@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 
 from ggmlc.artifact.folder import is_unchanged, read_manifest
 from ggmlc.artifact.manifest import MANIFEST
-from ggmlc.errors import GgmlcError, quoted
-from ggmlc.units import byte_size
+from ggmlc.support.errors import GgmlcError, quoted
+from ggmlc.support.units import byte_size
 
 _SUFFIX_DIGITS = 8
 _EDITABLE = (".json", ".jinja", ".pbtxt")  # a change in one of these is someone's work, not damage

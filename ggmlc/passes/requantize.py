@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ggmlc.artifact.options import WeightMode
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.interpreter import first_feeds, interpret
 from ggmlc.ir.node import Array, Op
-from ggmlc.options import WeightMode
 from ggmlc.passes.weights import WEIGHTED, convert_weights
 from ggmlc.weights.form import Element
-from ggmlc.weights.requantize import Requantized
+from ggmlc.weights.quantizer import Requantized
 from ggmlc.weights.weight import Weight
 
 _INT4_GROUPS = (128, 64, 32)

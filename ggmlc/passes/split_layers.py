@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from ggmlc.errors import UnsupportedModelError, quoted
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph, weight_of
 from ggmlc.ir.node import Op
-from ggmlc.units import byte_size
+from ggmlc.support.errors import UnsupportedModelError, quoted
+from ggmlc.support.units import byte_size
 from ggmlc.weights.weight import Weight
 
 

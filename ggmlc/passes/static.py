@@ -9,12 +9,12 @@ from functools import partial
 
 import numpy as np
 
-from ggmlc.errors import UnsupportedModelError
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Array, Op
 from ggmlc.ir.types import BATCH, PAST, TOKENS, Symbolic, bind
 from ggmlc.passes import run_passes
+from ggmlc.support.errors import UnsupportedModelError
 from ggmlc.weights.form import Element
 from ggmlc.weights.views import Dense
 

@@ -10,8 +10,8 @@ from typing import Literal
 
 import numpy as np
 
-from ggmlc.errors import ActivationOverflowError
-from ggmlc.targets.backend import Emit, Runner, Sampling
+from ggmlc.support.errors import ActivationOverflowError
+from ggmlc.targets.session import Emit, Runner, Sampling
 
 
 class SamplingLoop:

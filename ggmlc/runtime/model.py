@@ -14,15 +14,15 @@ import psutil
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.staging import recover
-from ggmlc.errors import DamagedArtifactError, GgmlcError, last_line, quoted, system_errors
 from ggmlc.ir.node import Array
 from ggmlc.runtime.generation import Generation, SamplingLoop
+from ggmlc.runtime.template_trial import template_fault
+from ggmlc.runtime.tokenizer import Tokenizer
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError, last_line, quoted, system_errors
+from ggmlc.support.units import byte_size
 from ggmlc.targets import get_target
-from ggmlc.targets.backend import Emit, Generator, Runner, Sampling, Speculation
-from ggmlc.text.chat import TEMPLATE_ADVICE
-from ggmlc.text.tokenizer import Tokenizer
-from ggmlc.text.trial import template_fault
-from ggmlc.units import byte_size
+from ggmlc.targets.session import Emit, Generator, Runner, Sampling, Speculation
+from ggmlc.tokenizer.chat_template import TEMPLATE_ADVICE
 
 DEFAULT_MAX_TOKENS = 4096
 _LEAST_TEMPERATURE = 1e-6  # below it only the likeliest token has a chance, and dividing by it overflows
@@ -54,10 +54,10 @@ class Model:
 
     def __init__(self, artifact: Artifact, speculation: Speculation | None = None) -> None:
         self.artifact = artifact
-        self.backend = get_target(artifact.manifest.target).load(artifact)
-        self.notes = [*_memory_warning(artifact), *self.backend.notes]  # what to tell the user
+        self.session = get_target(artifact.manifest.target).load(artifact)
+        self.notes = [*_memory_warning(artifact), *self.session.notes]  # what to tell the user
         if speculation:
-            self.backend.require_speculation(speculation)
+            self.session.require_speculation(speculation)
         self._speculation = speculation
         self._lock = Lock()
         self._loop: SamplingLoop | None = None
@@ -137,13 +137,13 @@ class Model:
 
     @cached_property
     def _runner(self) -> Runner:
-        return self.backend.runner()
+        return self.session.runner()
 
     @cached_property
     def _generator(self) -> Generator:
-        if native := self.backend.generator(self._speculation):
+        if native := self.session.generator(self._speculation):
             return native
-        if fast := self.backend.fast_runner():
+        if fast := self.session.fast_runner():
             return SamplingLoop(fast)
         self._loop = SamplingLoop(self._runner)
         return self._loop

@@ -4,8 +4,8 @@ from difflib import get_close_matches
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ggmlc.errors import GgmlcError, quoted
-from ggmlc.extras import missing_extra
+from ggmlc.support.errors import GgmlcError, quoted
+from ggmlc.support.extras import missing_extra
 
 if TYPE_CHECKING:
     from ggmlc.targets.base import Target

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import HostCache, Interface, Limits, Port
-from ggmlc.checksums import Checksum
-from ggmlc.errors import GgmlcError
+from ggmlc.artifact.options import Options
 from ggmlc.ir.graph import Graph
-from ggmlc.options import Options
 from ggmlc.passes.layout import Layout, Use
-from ggmlc.targets.backend import Backend
+from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.estimate import Estimate
+from ggmlc.targets.session import Session
 from ggmlc.targets.table import OpTable
 from ggmlc.weights.weight import Weight
 
@@ -111,7 +111,7 @@ class Target(ABC):
         return {}
 
     @abstractmethod
-    def load(self, artifact: Artifact) -> Backend: ...
+    def load(self, artifact: Artifact) -> Session: ...
 
 
 def interface_of(graph: Graph) -> Interface:

@@ -6,13 +6,13 @@ import numpy as np
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import CacheEntry, HostCache
-from ggmlc.errors import DamagedArtifactError
 from ggmlc.ir import ops
 from ggmlc.ir.graph import IDS, LOGITS, POSITIONS, Graph
 from ggmlc.ir.node import Array
 from ggmlc.ir.ops.attention import causal_mask
 from ggmlc.passes.static import DECODE, PREFILL, mask_name
-from ggmlc.targets.backend import Backend
+from ggmlc.support.errors import DamagedArtifactError
+from ggmlc.targets.session import Session
 
 Execute = Callable[[str, Mapping[str, Array]], Mapping[str, Array]]  # runs PREFILL or DECODE on its inputs
 
@@ -26,7 +26,7 @@ def describe_host_cache(traced: Graph, static: Graph, length: int | None) -> Hos
     return HostCache(length, entries, masks, POSITIONS in static.inputs)
 
 
-class HostCacheBackend(Backend):
+class HostCacheSession(Session):
     """Its own runner. Ids and positions are fed as int32, masks as float32, and the cache as `allocate` makes it."""
 
     prompt_then_singles = False
@@ -53,7 +53,7 @@ class HostCacheBackend(Backend):
         }
         self._filled = 0
 
-    def runner(self) -> "HostCacheBackend":
+    def runner(self) -> "HostCacheSession":
         return self
 
     def rewind(self, length: int) -> int:

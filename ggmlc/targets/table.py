@@ -5,11 +5,11 @@ from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
-from ggmlc.errors import UnsupportedModelError
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.ir.printing import node_names
+from ggmlc.support.errors import UnsupportedModelError
 
 _Op = TypeVar("_Op", bound=Op)
 _Builder = TypeVar("_Builder")

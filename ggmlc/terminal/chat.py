@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
-from ggmlc.errors import GgmlcError, quoted
 from ggmlc.runtime.generation import Generation
+from ggmlc.support.errors import GgmlcError, quoted
 from ggmlc.terminal import output
 
 Generate = Callable[[str | Sequence[dict[str, str]]], Generation]

@@ -4,9 +4,9 @@ import io
 import sys
 from threading import Timer
 
-from ggmlc.errors import GgmlcError
+from ggmlc.runtime.tokenizer import MAX_PROMPT_SIZE
+from ggmlc.support.errors import GgmlcError
 from ggmlc.terminal import output
-from ggmlc.text.tokenizer import MAX_PROMPT_SIZE
 
 _PATIENCE = 3.0  # seconds
 _WAITING = "Waiting for standard input to end. If nothing is to be piped, redirect it from the null device."

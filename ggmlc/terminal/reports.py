@@ -7,9 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ggmlc.artifact.manifest import Manifest, Port
-from ggmlc.inspection import ArtifactReport, FileReport, TargetReport
+from ggmlc.driver.inspection import ArtifactReport, FileReport, TargetReport
+from ggmlc.support.units import byte_size, count
 from ggmlc.terminal.output import one_line
-from ggmlc.units import byte_size, count
 
 _EXAMPLE_CONTEXT = 4096
 _PORTS_SHOWN = 6

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from ggmlc.artifact.folder import Artifact
+from ggmlc.support.units import byte_size
 from ggmlc.targets.base import OWN_FOLDER
 from ggmlc.terminal import output
-from ggmlc.units import byte_size
 
 if TYPE_CHECKING:
-    from ggmlc.runtime.verification import Verification
+    from ggmlc.driver.verify.verification import Verification
 
 
 def print_artifact(artifact: Artifact, seconds: float) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggmlc.errors import UnsupportedModelError, quoted
+from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.weights.bits import pack, to_half
 from ggmlc.weights.form import Bytes, Element, Floats, Form, Part, Rows
 from ggmlc.weights.weight import Plane, Weight, overlaps

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ggmlc.errors import DamagedModelError, GgmlcError, quoted
+from ggmlc.support.errors import DamagedModelError, GgmlcError, quoted
 from ggmlc.weights.form import Bytes, Floats, Form, Part, Rows
 
 _Weight = TypeVar("_Weight", bound="Weight")

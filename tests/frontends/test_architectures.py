@@ -4,12 +4,12 @@ from dataclasses import fields, replace
 
 import pytest
 
-from ggmlc.errors import GgmlcError, UnsupportedModelError
-from ggmlc.frontends.architectures import ARCHITECTURES, Architecture
+from ggmlc.frontends.models.architectures import ARCHITECTURES, Architecture
 from ggmlc.ir import ops
-from tests.support import cases
-from tests.support.graphs import interpreted, traced
-from tests.support.tiny import Tensor
+from ggmlc.support.errors import GgmlcError, UnsupportedModelError
+from tests.helpers import cases
+from tests.helpers.graphs import interpreted, traced
+from tests.helpers.tiny import Tensor
 
 
 def error_of(path, name, lora=None):
@@ -98,7 +98,7 @@ def test_a_tied_embedding_is_one_weight(case_file):
 
 @pytest.mark.slow
 def test_the_recording_is_what_llama_cpp_gives():
-    from tests.support import llama
+    from tests.helpers import llama
 
     for name in cases.CASES:
         assert cases.relative_error(llama.case_logits(name), cases.recorded(name)) < cases.TOLERANCE, name

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ggmlc
-from ggmlc.errors import GgmlcError
-from tests.support import cases
-from tests.support.cases import LLAMA
-from tests.support.tiny import Tensor, Type
+from ggmlc.support.errors import GgmlcError
+from tests.helpers import cases
+from tests.helpers.cases import LLAMA
+from tests.helpers.tiny import Tensor, Type
 
 
 def refusal(path, **options):

@@ -10,8 +10,8 @@ from threading import Thread
 import pytest
 
 import ggmlc
-from ggmlc.errors import GgmlcError
-from tests.support.cases import DENSE, LLAMA
+from ggmlc.support.errors import GgmlcError
+from tests.helpers.cases import DENSE, LLAMA
 
 
 def weights_of(path, folder):

@@ -8,7 +8,7 @@ import atheris
 
 with atheris.instrument_imports(include=["ggmlc"]):
     from ggmlc.targets.ascend.bundle import COMPILED, PORTABLE
-    from tests.ascend.samples import read_or_refuse, write_sample
+    from tests.targets.ascend.samples import read_or_refuse, write_sample
 
 
 def main():

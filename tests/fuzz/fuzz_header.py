@@ -12,15 +12,15 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["ggmlc.frontends", "ggmlc.text"]):
-    from ggmlc.errors import GgmlcError
-    from ggmlc.frontends.header import read_header
-    from ggmlc.frontends.model_file import open_model
-    from ggmlc.options import Options
-    from ggmlc.source import SourceModel
+    from ggmlc.artifact.options import Options
+    from ggmlc.driver.source import SourceModel
+    from ggmlc.frontends.gguf.header import read_header
+    from ggmlc.frontends.gguf.model_file import open_model
+    from ggmlc.support.errors import GgmlcError
     from ggmlc.targets import get_target
-    from ggmlc.text.saving import save_tokenizer
+    from ggmlc.tokenizer.saving import save_tokenizer
 
-from tests.support.cases import ARCHITECTURES
+from tests.helpers.cases import ARCHITECTURES
 
 ROOM = 2 << 20  # the input is a header; zeros stand in for its tensors
 

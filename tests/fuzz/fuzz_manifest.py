@@ -11,13 +11,13 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["ggmlc.artifact", "ggmlc.checksums", "ggmlc.terminal"]):
+with atheris.instrument_imports(include=["ggmlc.artifact", "ggmlc.artifact.checksums", "ggmlc.terminal"]):
     import ggmlc
     from ggmlc.artifact.folder import Artifact
     from ggmlc.artifact.manifest import MANIFEST
     from ggmlc.terminal.reports import print_report
 
-from tests.support.cases import LLAMA
+from tests.helpers.cases import LLAMA
 
 
 def read(data):

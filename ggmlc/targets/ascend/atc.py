@@ -8,8 +8,8 @@ from pathlib import Path
 from onnx import ModelProto
 
 from ggmlc.artifact.manifest import HostCache, Limits
-from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.ir.types import PAST, TOKENS
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.onnx.builder import shape_of
 from ggmlc.targets.onnx.files import MODEL, onnx_name
 from ggmlc.targets.onnx.logs import log_ending

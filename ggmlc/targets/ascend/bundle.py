@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ggmlc.targets.ascend.mindir import ELEMENTS, Value
+from ggmlc.formats.mindir.schema import ELEMENTS, Value
 from ggmlc.targets.onnx.files import Location
 
 WHOLE_FILE, SPLIT_FILE, DATA_FILE = "model.mindir", "model_graph.mindir", "model_variables/data_0"

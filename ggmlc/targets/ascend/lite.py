@@ -9,13 +9,13 @@ import numpy as np
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import HostCache
-from ggmlc.child import Child
-from ggmlc.errors import DamagedArtifactError, GgmlcError
 from ggmlc.ir.node import Array
 from ggmlc.ir.ops import MASKED
+from ggmlc.support.child import Child
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError
 from ggmlc.targets.ascend.atc import cache_lengths
 from ggmlc.targets.ascend.bundle import Bundle
-from ggmlc.targets.onnx.backend import DEVICE_TOLERANCE, HalfBackend
+from ggmlc.targets.onnx.session import DEVICE_TOLERANCE, Float16Session
 
 
 class _LiteModel:
@@ -33,7 +33,7 @@ class _LiteModel:
         return [output.get_data_to_numpy() for output in outputs]
 
 
-def lite_backend(artifact: Artifact, bundle: Bundle, path: Path, cache: HostCache) -> HalfBackend:
+def lite_session(artifact: Artifact, bundle: Bundle, path: Path, cache: HostCache) -> Float16Session:
     if find_spec("mindspore_lite") is None:
         raise GgmlcError(
             "This bundle holds an OM, which runs only on an Ascend device, with CANN and the package mindspore_lite.",
@@ -55,7 +55,7 @@ def lite_backend(artifact: Artifact, bundle: Bundle, path: Path, cache: HostCach
         return {tensor.name: output for tensor, output in zip(bundle.outputs, outputs, strict=False)}
 
     note = "Running the OM through MindSpore Lite. ggmlc has been tested only with a stand-in for it."
-    return HalfBackend(artifact, execute, tolerance=DEVICE_TOLERANCE, notes=[note])
+    return Float16Session(artifact, execute, tolerance=DEVICE_TOLERANCE, notes=[note])
 
 
 def _geared(feeds: Mapping[str, Array], cache: HostCache, lengths: Sequence[int]) -> dict[str, Array]:

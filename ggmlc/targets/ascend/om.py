@@ -3,7 +3,7 @@
 import struct
 from pathlib import Path
 
-from ggmlc.errors import GgmlcError, quoted
+from ggmlc.support.errors import GgmlcError, quoted
 
 # Magic, the header's size, the body's length in 32 bits, and in the 64 bits that take precedence.
 _HEADER = struct.Struct("<4sI68xI104xQ64x")

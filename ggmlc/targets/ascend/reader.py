@@ -7,11 +7,11 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
+from ggmlc.formats.mindir.schema import ELEMENTS, REFERENCE, Proto, Value, value_of
+from ggmlc.formats.mindir.wire import skim
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.ascend import bundle as names
 from ggmlc.targets.ascend.bundle import Bundle, DynamicCache, RefData, Tensor
-from ggmlc.targets.ascend.mindir import ELEMENTS, REFERENCE, Proto, Value, value_of
-from ggmlc.targets.ascend.wire import skim
 from ggmlc.targets.onnx.files import Location
 
 _T = TypeVar("_T")

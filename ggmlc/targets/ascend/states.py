@@ -5,8 +5,8 @@ from pathlib import Path
 
 from onnx import ModelProto, ValueInfoProto
 
+from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.manifest import HostCache
-from ggmlc.checksums import Checksum
 from ggmlc.targets.ascend.bundle import (
     COMPILED,
     LAYOUTS,

@@ -10,21 +10,21 @@ import numpy as np
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import HostCache, Limits
-from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
+from ggmlc.artifact.options import Options
 from ggmlc.ir.node import Array
-from ggmlc.options import Options
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.ascend import atc, states
 from ggmlc.targets.ascend.bundle import COMPILED, DATA_FILE, PORTABLE, SPLIT_FILE, WHOLE_FILE, Bundle
-from ggmlc.targets.ascend.lite import lite_backend
+from ggmlc.targets.ascend.lite import lite_session
 from ggmlc.targets.ascend.om import om_fault, require_om
 from ggmlc.targets.ascend.reader import read_bundle
-from ggmlc.targets.backend import Backend
 from ggmlc.targets.base import OWN_FOLDER, Progress, Written
 from ggmlc.targets.onnx import files
-from ggmlc.targets.onnx.backend import onnx_runtime_backend
 from ggmlc.targets.onnx.builder import Models
+from ggmlc.targets.onnx.session import onnx_runtime_session
 from ggmlc.targets.onnx.storage import file_range
 from ggmlc.targets.onnx.target import Lowered, OnnxTarget
+from ggmlc.targets.session import Session
 
 _UNTRIED = "ggmlc has met only stand-ins for ATC and MindSpore Lite, and has never run on an Ascend device."
 
@@ -87,10 +87,10 @@ class AscendTarget(OnnxTarget):
             "dynamic_kv_cache": bundle.dynamic_cache._asdict() if bundle.dynamic_cache else None,
         }
 
-    def load(self, artifact: Artifact) -> Backend:
+    def load(self, artifact: Artifact) -> Session:
         bundle, path, cache = _open(artifact)
         if bundle.is_in(COMPILED):
-            return lite_backend(artifact, bundle, path, cache)
+            return lite_session(artifact, bundle, path, cache)
         zeros = {tensor.name: tensor for tensor, location in bundle.ref_data if not location}
 
         def allocate(name: str, shape: tuple[int, ...]) -> Array:
@@ -100,7 +100,7 @@ class AscendTarget(OnnxTarget):
 
         model = states.portable_model(bundle, artifact.path)
         files.located(model, bundle.stored)
-        return onnx_runtime_backend(artifact, model, allocate)
+        return onnx_runtime_session(artifact, model, allocate)
 
 
 def _open(artifact: Artifact) -> tuple[Bundle, Path, HostCache]:

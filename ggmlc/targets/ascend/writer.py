@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ggmlc import __version__
-from ggmlc.checksums import Checksum
-from ggmlc.targets.ascend import bundle as names
-from ggmlc.targets.ascend.bundle import Bundle, Tensor
-from ggmlc.targets.ascend.mindir import (
+from ggmlc.artifact.checksums import Checksum
+from ggmlc.artifact.datafile import DataFile
+from ggmlc.formats.mindir.schema import (
     ELEMENTS,
     REFERENCE,
     AttributeProto,
@@ -18,10 +17,11 @@ from ggmlc.targets.ascend.mindir import (
     Unsigned,
     attribute,
 )
-from ggmlc.targets.ascend.wire import parameter_head
+from ggmlc.formats.mindir.wire import parameter_head
+from ggmlc.targets.ascend import bundle as names
+from ggmlc.targets.ascend.bundle import Bundle, Tensor
 from ggmlc.targets.base import Progress
 from ggmlc.targets.onnx.files import Location
-from ggmlc.weights.datafile import DataFile
 from ggmlc.weights.weight import Plane
 
 SPLIT_ABOVE = 1 << 30

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ggmlc.errors import UnsupportedModelError, quoted
+from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.weights.form import Bytes, Element, Form, Part, Rows
 from ggmlc.weights.linear_formats import q4_0, q8_0
 from ggmlc.weights.views import Dense

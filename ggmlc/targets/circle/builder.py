@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ggmlc.formats.circle.container import Container
+from ggmlc.formats.circle.schema import Type, circle, table
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.targets.circle.blocks import block_format
-from ggmlc.targets.circle.container import Container
-from ggmlc.targets.circle.schema import Type, circle, table
 from ggmlc.weights.weight import Weight
 
 Shape = tuple[int, ...]

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ggmlc.formats.circle.schema import Type
 from ggmlc.ir import ops
 from ggmlc.ir.node import Array, Op
 from ggmlc.passes import decompose
 from ggmlc.targets.circle.blocks import SCALE_SIZE, block_format
 from ggmlc.targets.circle.builder import ABSENT, Builder, Tensor, shape_of
-from ggmlc.targets.circle.schema import Type
 from ggmlc.targets.table import MIXTURE_OPS, NO_SINKS, RECURRENT_OPS, Condition, OpTable
 from ggmlc.weights.linear_formats import q8_0
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
-from ggmlc.extras import install_command
+from ggmlc.formats.circle.schema import Operator, Type, circle
 from ggmlc.ir.node import Array
-from ggmlc.targets.circle.schema import Operator, Type, circle
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
+from ggmlc.support.extras import install_command
 
 _ELEMENTS: dict[int, tuple[type, int]] = {Type.FLOAT32: (np.float32, 0), Type.INT32: (np.int32, 1)}  # with NNFW_TYPE
 _BACKENDS = b"ggml;cpu"  # onert skips a name that it lacks. Its later versions move the block kernels to `ggml`.
@@ -44,7 +44,7 @@ class Signature(NamedTuple):
     outputs: list[Port]
 
 
-class Session:
+class OnertModel:
     def __init__(self, path: Path) -> None:
         self.signatures = _read_signatures(path)
         self._name = quoted(path.name)

@@ -4,29 +4,29 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from ggmlc.artifact.datafile import DataFile
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
-from ggmlc.errors import GgmlcError
+from ggmlc.artifact.options import Options
+from ggmlc.formats.circle.container import FILE_LIMIT, Container
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.types import TOKENS
-from ggmlc.options import Options
 from ggmlc.passes import run_passes
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.split_layers import split_layers
 from ggmlc.passes.static import DECODE, PREFILL, bind_lengths, host_cache_graph
 from ggmlc.passes.weights import split_offsets
-from ggmlc.targets.backend import Backend
+from ggmlc.support.errors import GgmlcError
+from ggmlc.support.units import byte_size
 from ggmlc.targets.base import Plan, Progress, Target, Written, interface_of
-from ggmlc.targets.circle.backend import FILES, CircleBackend
 from ggmlc.targets.circle.blocks import block_format, stored_size
 from ggmlc.targets.circle.builder import Builder, shape_of
-from ggmlc.targets.circle.container import FILE_LIMIT, Container
 from ggmlc.targets.circle.digits import Digits, needs_digits, split_digits
 from ggmlc.targets.circle.lowerings import TABLE
+from ggmlc.targets.circle.session import FILES, CircleSession
 from ggmlc.targets.host_cache import describe_host_cache
+from ggmlc.targets.session import Session
 from ggmlc.targets.table import Support
-from ggmlc.units import byte_size
-from ggmlc.weights.datafile import DataFile
 from ggmlc.weights.form import Element
 from ggmlc.weights.views import Offsets, Widened
 from ggmlc.weights.weight import Weight
@@ -73,8 +73,8 @@ class CircleTarget(Target):
 
         return Plan(size, interface_of(prefill), write, describe_host_cache(graph, prefill, limits.context))
 
-    def load(self, artifact: Artifact) -> Backend:
-        return CircleBackend(artifact)
+    def load(self, artifact: Artifact) -> Session:
+        return CircleSession(artifact)
 
 
 def legalized(graph: Graph) -> Graph:

@@ -11,12 +11,12 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
 
+from ggmlc.artifact.checksums import Checksum
+from ggmlc.artifact.datafile import DataFile
 from ggmlc.artifact.folder import Artifact
-from ggmlc.checksums import Checksum
-from ggmlc.errors import DamagedArtifactError, quoted
+from ggmlc.support.errors import DamagedArtifactError, quoted
 from ggmlc.targets.base import Progress
 from ggmlc.targets.onnx.builder import Models
-from ggmlc.weights.datafile import DataFile
 
 MODEL = "model"
 MAX_GRAPH_SIZE = 16 << 20  # without weights; a layer takes about 6 kB

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
-from ggmlc.errors import quoted
+from ggmlc.support.errors import quoted
 
 _LINES = 20
 

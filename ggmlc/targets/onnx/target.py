@@ -8,20 +8,20 @@ import msgspec
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import HostCache, Limits
+from ggmlc.artifact.options import Options
 from ggmlc.ir.graph import Graph
-from ggmlc.options import Options
 from ggmlc.passes import run_passes
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.static import host_cache_graph
-from ggmlc.targets.backend import Backend
 from ggmlc.targets.base import Plan, Progress, Target, Written
 from ggmlc.targets.host_cache import describe_host_cache
 from ggmlc.targets.onnx import files
-from ggmlc.targets.onnx.backend import onnx_runtime_backend
 from ggmlc.targets.onnx.builder import Models, interface_of_model
 from ggmlc.targets.onnx.lowerings import OPSET, standard_table
+from ggmlc.targets.onnx.session import onnx_runtime_session
 from ggmlc.targets.onnx.stacking import stack_caches
 from ggmlc.targets.onnx.storage import Rounded, half_layout
+from ggmlc.targets.session import Session
 from ggmlc.targets.table import Support
 from ggmlc.weights.form import Element
 from ggmlc.weights.weight import Weight
@@ -75,10 +75,10 @@ class OnnxTarget(Target):
     def write(self, lowered: Lowered, folder: Path, progress: Progress) -> Written:
         return Written(files.save(lowered.models, folder, progress), {"opset": OPSET})
 
-    def load(self, artifact: Artifact) -> Backend:
+    def load(self, artifact: Artifact) -> Session:
         model = files.read_model(artifact.file(files.onnx_name(files.MODEL)))
         files.require_standard(model)
-        return onnx_runtime_backend(artifact, model)
+        return onnx_runtime_session(artifact, model)
 
 
 TARGETS = {"onnx": OnnxTarget("onnx", "ONNX")}

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
-from ggmlc.ovir.network import Port
 from ggmlc.targets.openvino.builder import Builder
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ggmlc.artifact.datafile import DataFile
+from ggmlc.formats.openvino_ir import Network, Port
 from ggmlc.ir.node import Op
 from ggmlc.ir.ops import Input
 from ggmlc.ir.types import Shape
-from ggmlc.once import Once
-from ggmlc.ovir.network import Network, Port
-from ggmlc.weights.datafile import DataFile
+from ggmlc.support.once import Once
 from ggmlc.weights.form import Element, Part
 from ggmlc.weights.weight import Weight
 

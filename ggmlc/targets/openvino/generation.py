@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ggmlc.errors import ActivationOverflowError
-from ggmlc.ovir.library import genai, ov
-from ggmlc.targets.backend import Emit, Sampling
+from ggmlc.support.errors import ActivationOverflowError
+from ggmlc.support.openvino_library import genai, ov
+from ggmlc.targets.session import Emit, Sampling
 
 # After an overflow the logits are NaN, or all equal. GenAI then picks token 0 if it is greedy, and any if it samples.
 _SUSPECT = 0

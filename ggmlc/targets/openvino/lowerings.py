@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
-from ggmlc.ovir.network import Port
 from ggmlc.passes import decompose
 from ggmlc.targets.openvino import attention, paging, positions, recurrent
 from ggmlc.targets.openvino.builder import Builder, dimensions

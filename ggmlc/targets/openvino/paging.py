@@ -5,11 +5,11 @@ already seen later tokens, even those of another request. Paging removes the `at
 still needs that input cannot be paged, and GenAI falls back to running it as it is written.
 """
 
+from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
 from ggmlc.ir.graph import PRESENT, Graph
 from ggmlc.ir.node import Array, Op, Values
 from ggmlc.ir.types import TensorType
-from ggmlc.ovir.network import Port
 from ggmlc.targets.openvino.builder import Builder
 
 

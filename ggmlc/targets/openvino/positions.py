@@ -9,11 +9,11 @@ from functools import cache
 
 import numpy as np
 
+from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Array, Op, Values
 from ggmlc.ir.types import TensorType
-from ggmlc.ovir.network import Port
 from ggmlc.targets.openvino.builder import Builder
 from ggmlc.weights.form import Element
 from ggmlc.weights.views import Dense

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
-from ggmlc.ovir.network import Port
 from ggmlc.targets.openvino.builder import Builder
 
 _HEADS_FIRST = (0, 2, 1, 3)

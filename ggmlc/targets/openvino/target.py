@@ -6,14 +6,13 @@ import msgspec
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
-from ggmlc.errors import GgmlcError
+from ggmlc.artifact.options import Options
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
-from ggmlc.options import Options
 from ggmlc.passes import Pass, run_passes
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.weights import merge_projections, split_offsets
-from ggmlc.targets.backend import Backend
+from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.base import Plan, Progress, Target, Written, interface_of
 from ggmlc.targets.openvino.head import hide_summed_head
 from ggmlc.targets.openvino.lowerings import TABLE
@@ -22,6 +21,7 @@ from ggmlc.targets.openvino.positions import tabulate_rotary_digits
 from ggmlc.targets.openvino.serving import save_server_graph
 from ggmlc.targets.openvino.traits import Traits
 from ggmlc.targets.openvino.writer import MODEL, Networks, stateful_interface
+from ggmlc.targets.session import Session
 from ggmlc.weights.views import in_plain_integers
 from ggmlc.weights.weight import Weight
 
@@ -68,10 +68,10 @@ class OpenVinoTarget(Target):
         interface = interface_of(legal) if options.stateless else stateful_interface(legal)
         return Plan(networks.data.size, interface, write)
 
-    def load(self, artifact: Artifact) -> Backend:
-        from ggmlc.targets.openvino.backends import open_backend
+    def load(self, artifact: Artifact) -> Session:
+        from ggmlc.targets.openvino.session import open_session
 
-        return open_backend(artifact, self.device)
+        return open_session(artifact, self.device)
 
 
 class Export(OpenVinoTarget):
@@ -91,14 +91,14 @@ class Export(OpenVinoTarget):
     def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
         if not options.context:
             return super().layouts(weight, use, options)
-        from ggmlc.targets.openvino.npu.weights import compact
+        from ggmlc.targets.npu.weights import compact
 
         return [Layout.of(compact(weight))]
 
     def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
         if limits.prefill_chunk is None:
             return super().plan(graph, options, limits)
-        from ggmlc.targets.openvino.static_export import plan_static
+        from ggmlc.targets.npu.static_export import plan_static
 
         return plan_static(graph, limits.context, limits.prefill_chunk)
 

@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggmlc.artifact.checksums import Checksum
+from ggmlc.artifact.datafile import DataFile
 from ggmlc.artifact.manifest import Interface, Port
-from ggmlc.checksums import Checksum
+from ggmlc.formats import openvino_ir as network
 from ggmlc.ir import ops
 from ggmlc.ir.graph import IDS, LOGITS, POSITIONS, PRESENT, Graph
 from ggmlc.ir.types import BATCH, PAST, Kind, TensorType, bind
-from ggmlc.ovir import network
 from ggmlc.targets.base import Progress, interface_of
 from ggmlc.targets.openvino.builder import Builder, dimensions
 from ggmlc.targets.openvino.lowerings import TABLE
 from ggmlc.targets.table import OpTable
-from ggmlc.weights.datafile import DataFile
 
 MODEL = "model"
 WEIGHTS_FILE = "openvino_model.bin"

@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ggmlc.child import Child
-from ggmlc.extras import missing_extra
 from ggmlc.ir.node import Array
-from ggmlc.targets.onnx.backend import run_session
+from ggmlc.support.child import Child
+from ggmlc.support.extras import missing_extra
+from ggmlc.targets.onnx.session import run_session
 
 EMULATED = platform.machine().lower() in ("x86_64", "amd64")
 _PROVIDER = "QNNExecutionProvider"

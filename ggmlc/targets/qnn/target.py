@@ -6,25 +6,25 @@ from tempfile import TemporaryDirectory
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
-from ggmlc.child import ChildError
-from ggmlc.errors import DamagedArtifactError, GgmlcError, quoted
+from ggmlc.artifact.options import Options
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Array
-from ggmlc.options import Options
 from ggmlc.passes import run_passes
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.static import DECODE, PREFILL, static_graphs
 from ggmlc.passes.weights import split_offsets
-from ggmlc.targets.backend import Backend
+from ggmlc.support.child import ChildError
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.base import Plan, Progress, Target, Written
 from ggmlc.targets.host_cache import describe_host_cache
 from ggmlc.targets.onnx import files
-from ggmlc.targets.onnx.backend import DEVICE_TOLERANCE, HalfBackend
 from ggmlc.targets.onnx.builder import Models, interface_of_model
 from ggmlc.targets.onnx.logs import log_ending
+from ggmlc.targets.onnx.session import DEVICE_TOLERANCE, Float16Session
 from ggmlc.targets.qnn import blocks, hexagon
 from ggmlc.targets.qnn.hexagon import Hexagon
 from ggmlc.targets.qnn.lowerings import OPSET, TABLE
+from ggmlc.targets.session import Session
 from ggmlc.targets.table import Support
 from ggmlc.weights.form import Element
 from ggmlc.weights.weight import Weight
@@ -78,7 +78,7 @@ class QnnTarget(Target):
             describe_host_cache(graph, static[PREFILL], limits.context),
         )
 
-    def load(self, artifact: Artifact) -> Backend:
+    def load(self, artifact: Artifact) -> Session:
         hexagon.require_installed()
         options = artifact.manifest.options
         if options.share_weights and hexagon.EMULATED:
@@ -94,7 +94,7 @@ class QnnTarget(Target):
             return child.call(Hexagon.run, wrappers[name], feeds)
 
         notes = [_EMULATOR] if hexagon.EMULATED else []
-        return HalfBackend(artifact, execute, tolerance=DEVICE_TOLERANCE, notes=notes, slow=hexagon.EMULATED)
+        return Float16Session(artifact, execute, tolerance=DEVICE_TOLERANCE, notes=notes, slow=hexagon.EMULATED)
 
 
 def compile_models(models: Models, soc: str, shared: bool, folder: Path, progress: Progress) -> None:

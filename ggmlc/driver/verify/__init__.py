@@ -1,0 +1,1 @@
+"""Checks an artefact against the GGUF file that it was compiled from."""

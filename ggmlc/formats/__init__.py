@@ -1,0 +1,1 @@
+"""File formats of the vendors. These modules serialise, and make no decision about a model."""

@@ -1,0 +1,1 @@
+"""Samsung ONE's Circle format."""

@@ -1,0 +1,98 @@
+"""A Circle file: a small flatbuffer of graphs, followed by the buffers that it points to.
+
+onert ignores the schema's fields for data outside the flatbuffer. But a flatbuffer's references are plain forward
+offsets, so its byte vectors can lie past the part that is built in memory, and be streamed there.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flatbuffers
+
+from ggmlc import __version__
+from ggmlc.artifact.datafile import DataFile
+from ggmlc.formats.circle.schema import IDENTIFIER, Operator, circle, table
+from ggmlc.ir.types import require
+from ggmlc.targets.circle.blocks import as_stored, stored_size
+from ggmlc.weights.form import Part
+from ggmlc.weights.weight import Weight
+
+FILE_LIMIT = 1 << 31  # onert keeps a file's size in an int
+_ALIGNMENT = 16  # that the schema asks of a buffer
+_LENGTH_SIZE = 4  # a vector starts with its length
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    """Packs in place of the schema's Buffer."""
+
+    start: int  # of its vector, from the end of the flatbuffer
+
+    def Pack(self, builder: Any) -> Any:
+        circle.Buffer.Start(builder)
+        circle.Buffer.AddData(builder, -self.start)  # a builder counts backwards from its end
+        return circle.Buffer.End(builder)
+
+
+class Container:
+    """What the subgraphs of one file share."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Weight | bytes, int] = {}
+        self._operators: dict[int, int] = {}
+
+    def buffer(self, content: Weight | bytes) -> int:
+        """Buffer 0 is empty, and stands for a value that is computed."""
+        return self._buffers.setdefault(content, len(self._buffers) + 1)
+
+    def operator(self, name: str) -> int:
+        return self._operators.setdefault(getattr(Operator, name), len(self._operators))
+
+    def lay_out(self, subgraphs: Sequence[Any]) -> DataFile:
+        sizes = [len(content) if isinstance(content, bytes) else stored_size(content) for content in self._buffers]
+        buffers, end = [table("Buffer")], 0
+        for size in sizes:
+            buffers.append(_Buffer(end + _ALIGNMENT - _LENGTH_SIZE))
+            end += _ALIGNMENT + size + -size % _ALIGNMENT
+        file = DataFile(_ALIGNMENT)
+        file.place_bytes(self._flatbuffer(subgraphs, buffers))
+        for content, size in zip(self._buffers, sizes, strict=True):
+            file.place_bytes(size.to_bytes(_LENGTH_SIZE, "little").rjust(_ALIGNMENT, b"\0"))
+            if isinstance(content, bytes):
+                file.place_bytes(content)
+            else:
+                file.place(as_stored(content).plane(Part.CODES))
+        require(file.size < FILE_LIMIT, "a Circle file is too large to load")
+        return file
+
+    def _flatbuffer(self, subgraphs: Sequence[Any], buffers: Sequence[Any]) -> bytes:
+        one_byte_limit = Operator.PLACEHOLDER_FOR_GREATER_OP_CODES
+        model = table(
+            "Model",
+            description=f"ggmlc {__version__}",
+            operatorCodes=[
+                table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, one_byte_limit))
+                for code in self._operators
+            ],
+            subgraphs=subgraphs,
+            signatureDefs=[_signature(index, subgraph) for index, subgraph in enumerate(subgraphs)],
+            buffers=buffers,
+        )
+        builder = flatbuffers.Builder()
+        builder.Prep(_ALIGNMENT, 0)  # so that no padding comes between its end and the buffers
+        builder.Finish(model.Pack(builder), IDENTIFIER)
+        return bytes(builder.Output())
+
+
+def _signature(index: int, subgraph: Any) -> Any:
+    def named(tensors: Sequence[int]) -> list[Any]:
+        return [table("TensorMap", name=subgraph.tensors[tensor].name, tensorIndex=tensor) for tensor in tensors]
+
+    return table(
+        "SignatureDef",
+        signatureKey=subgraph.name,
+        subgraphIndex=index,
+        inputs=named(subgraph.inputs),
+        outputs=named(subgraph.outputs),
+    )

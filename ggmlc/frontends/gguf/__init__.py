@@ -1,0 +1,1 @@
+"""Reads GGUF files: the header, the keys, the tensors and the vocabulary."""

@@ -1,0 +1,1 @@
+"""Describes each architecture as a composition of blocks, and traces it."""

@@ -1,0 +1,1 @@
+"""The parts that architectures are built from. Each block reads its own keys and tensors."""

@@ -1,0 +1,1 @@
+"""Errors, child processes and other helpers that know nothing about models."""

@@ -1,0 +1,157 @@
+"""Runs an object in a child process, so that a crash in a vendor's library becomes an error.
+
+`multiprocessing` would import the user's main script again, which breaks a script without a guard.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from threading import Thread
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
+
+from ggmlc.support.errors import GgmlcError, OutOfMemoryError, is_out_of_memory, last_line, quoted
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_P = ParamSpec("_P")
+_KILLED = -9  # as Linux ends a process when memory runs out
+_LOG_LINES = 200
+_WATCH_INTERVAL = 0.02
+
+
+class Budget(NamedTuple):
+    """For a child's whole life."""
+
+    seconds: float
+    memory: int
+
+
+class ChildError(GgmlcError):
+    """The child raised an error of another kind, or died. `log` has the last lines that it printed."""
+
+    def __init__(self, cause: str, next_step: str, log: list[str]) -> None:
+        super().__init__(cause, next_step)
+        self.log = log
+
+
+class Child(Generic[_T]):
+    """`make()` runs in the child. It, and all that is passed or returned, must be fit to pickle."""
+
+    def __init__(
+        self,
+        what: str,
+        make: Callable[[], _T],
+        *,
+        next_step: str,
+        environment: Mapping[str, str] = {},
+        budget: Budget | None = None,
+    ) -> None:
+        self._what, self._next_step = what, next_step
+        pipe, command = subprocess.PIPE, [sys.executable, "-P", "-m", __name__]
+        paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        self._process: Any = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, env={**os.environ, **paths, **environment}
+        )
+        self._log: deque[bytes] = deque(maxlen=_LOG_LINES)
+        self._logger = Thread(target=self._log.extend, args=[self._process.stderr], daemon=True)
+        self._logger.start()
+        self.close = weakref.finalize(self, _stop, self._process, self._logger)
+        self._stopped_because: str | None = None
+        if budget:
+            Thread(target=self._enforce, args=[budget], daemon=True).start()
+        self._exchange(make)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def call(self, method: Callable[Concatenate[_T, _P], _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        result: _R = self._exchange((method, args, kwargs))
+        return result
+
+    def _exchange(self, request: object) -> Any:
+        try:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            failure, result = pickle.load(self._process.stdout)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
+            failure = self._stopped_because or f"crashed with status {self._process.returncode}"
+            if not self._stopped_because and self._process.returncode == _KILLED:
+                failure = OutOfMemoryError(f"{self._what} was killed, most likely because memory ran out.")
+        except KeyboardInterrupt:  # the next call would take this one's reply for its own
+            self._stopped_because, self._next_step = "was interrupted", "Load the model again."
+            self.close()
+            raise
+        if failure is None:
+            return result
+        if isinstance(failure, GgmlcError):
+            raise failure
+        self.close()
+        log = [line.decode(errors="replace").rstrip() for line in self._log]
+        raise ChildError(f"{self._what} {failure}.", self._next_step, log)
+
+    def _enforce(self, budget: Budget) -> None:
+        import psutil
+
+        deadline = time.monotonic() + budget.seconds
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self._process.pid)
+            while self._process.poll() is None:
+                # On Windows, the Python of a virtual environment is a launcher that starts the real one.
+                if sum(member.memory_info().rss for member in (process, *process.children())) > budget.memory:
+                    self._stopped_because = f"needed over {budget.memory >> 20} MiB of memory"
+                elif time.monotonic() > deadline:
+                    self._stopped_because = f"did not finish within {budget.seconds:g} seconds"
+                if self._stopped_because:
+                    self._process.kill()
+                time.sleep(_WATCH_INTERVAL)
+
+
+def _stop(process: Any, logger: Thread) -> None:
+    process.kill()
+    process.wait()
+    logger.join(5)
+    for stream in (process.stdin, process.stdout):
+        with suppress(OSError):
+            stream.close()
+    if not logger.is_alive():
+        process.stderr.close()
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, but a chat goes on after it
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever the libraries print goes to the log
+    served: list[object] = []
+    while True:
+        reply: tuple[object, object] = None, None
+        try:
+            request = pickle.load(sys.stdin.buffer)
+            if served:
+                method, args, kwargs = request
+                reply = None, method(served[0], *args, **kwargs)
+            else:
+                served.append(request())
+        except EOFError:
+            return
+        except GgmlcError as error:
+            reply = error, None
+        except Exception as error:
+            reply = OutOfMemoryError() if is_out_of_memory(error) else f"failed: {quoted(last_line(error), 400)}", None
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()

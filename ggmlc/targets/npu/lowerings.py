@@ -1,0 +1,96 @@
+"""Where the NPU needs an op written otherwise than the CPU and the GPU do."""
+
+from functools import partial
+
+import numpy as np
+
+from ggmlc.formats.openvino_ir import Port
+from ggmlc.ir import ops
+from ggmlc.ir.graph import PRESENT
+from ggmlc.targets.npu.weights import PairedCodes
+from ggmlc.targets.openvino import attention, lowerings, recurrent
+from ggmlc.targets.openvino.builder import Builder
+from ggmlc.targets.table import NO_SINKS, Condition, OpTable
+from ggmlc.weights.form import Part
+
+TABLE: OpTable[Builder, Port] = OpTable("npu")
+
+
+def _product(net: Builder, left: Port, right: Port, transposed: bool = False) -> Port:
+    return net.op("MatMul", 1, left, right, transpose_a=False, transpose_b=transposed)
+
+
+def _turned_by_matrix(net: Builder, x: Port, span: int) -> Port:
+    """For the NPU 3720, Intel's compiler fails on the usual slices when there are two heads of keys."""
+    swap = np.eye(span, k=span // 2) - np.eye(span, k=-span // 2)
+    return _product(net, x, net.constant(swap, np.float32))
+
+
+def _embedding_from_bytes(net: Builder, op: ops.Embedding) -> Port:
+    weight, kept = op.weight, [0] * op.ids.rank
+    ids = net.convert(net[op.ids], "i32")
+
+    def rows(part: Part, element: str, width: int) -> Port:
+        table = net.stored(
+            net.data.place(weight.plane(part)), element, (weight.rows, width), f"{weight.name}/{part.value}"
+        )
+        return net.unsqueeze(net.convert(net.gather(table, ids), "f32"), -1)
+
+    def floored(x: Port, divisor: int) -> Port:
+        return net.op("Floor", 1, net.binary("Multiply", x, net.floats(1 / divisor)))
+
+    def less_sixteen(x: Port, times: Port) -> Port:
+        return net.binary("Subtract", x, net.binary("Multiply", times, net.floats(16)))
+
+    pairs = rows(Part.CODES, "i8", weight.columns // 2)
+    high = floored(pairs, 16)
+    unsigned_low = less_sixteen(pairs, high)
+    codes = net.concat(-1, less_sixteen(unsigned_low, floored(unsigned_low, 8)), high)
+    scales = rows(Part.SCALES, weight.form.scale.label, weight.columns // weight.form.group)
+    values = net.binary("Multiply", net.reshape(codes, [*kept, -1, weight.form.group]), scales)
+    return net.reshape(values, [*kept, weight.columns])
+
+
+def _capped_attention(net: Builder, op: ops.Attention) -> Port:
+    """Within four axes, which the NPU 3720 needs. Scaling the queries first keeps the scores within float16."""
+    assert op.soft_cap
+    queries = net.binary("Multiply", net[op.queries], net.floats(op.scale / op.soft_cap))
+    scores = _product(net, queries, attention.for_each_query_head(net, op, op.keys), transposed=True)
+    capped = net.binary("Multiply", net.op("Tanh", 1, scores), net.floats(op.soft_cap))
+    shares = net.op("Softmax", 8, net.binary("Add", capped, net[op.mask]), axis="-1")
+    return _product(net, shares, attention.for_each_query_head(net, op, op.values))
+
+
+def _history_after_padding(net: Builder, op: ops.ConvolutionStep) -> Port:
+    """The pipeline pads a prompt's last chunk on the left, which would part its tokens from their history."""
+    joined = recurrent.history_and_inputs(net, op)
+
+    def order() -> Port:
+        present = net.input(PRESENT)
+        tokens = net.length(net[op.x], [2])
+        padding = net.binary("Subtract", tokens, net.sum(net.slice(present, 1, net.op("Negative", 1, tokens)), 1, True))
+        slots = net.indices(joined, 2)
+        moved = net.binary("Maximum", net.binary("Subtract", slots, padding), net.ints(0))
+        is_history = net.compare("Less", moved, net.ints(op.kernel.width))
+        return net.op("Select", 1, is_history, moved, slots, element="i64", auto_broadcast="numpy")
+
+    return net.once(("moved", joined), lambda: net.op("Gather", 8, joined, order(), net.ints(2), batch_dims=1))
+
+
+_PAIRED: Condition[ops.Embedding] = Condition("4-bit codes", lambda op: isinstance(op.weight, PairedCodes))
+TABLE.native(ops.Embedding, "Gather, Floor", _PAIRED)(_embedding_from_bytes)
+TABLE.entries[ops.Embedding] += lowerings.TABLE.entries[ops.Embedding]
+TABLE.native(ops.Rotary, "MatMul, Multiply, Add")(partial(attention.rotary, turn=_turned_by_matrix))
+TABLE.native(ops.Attention, "ScaledDotProductAttention", Condition("no soft cap", lambda op: not op.soft_cap))(
+    attention.attention
+)
+TABLE.native(ops.Attention, "MatMul, Tanh, Softmax", NO_SINKS)(_capped_attention)
+TABLE.native(ops.CausalConvolution, "Gather, GroupConvolution")(
+    partial(recurrent.convolution, inputs=_history_after_padding)
+)
+TABLE.native(ops.ConvolutionHistory, "Gather, Slice")(
+    partial(recurrent.convolution_history, inputs=_history_after_padding)
+)
+TABLE.removed([ops.ExpertLinear], "MatMul by every expert")
+TABLE.removed([ops.RotaryTable, ops.QueryTemperature], "Gather from a table")
+TABLE.entries = lowerings.TABLE.entries | TABLE.entries

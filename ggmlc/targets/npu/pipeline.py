@@ -1,0 +1,143 @@
+"""The properties of NPUW, the NPU plugin's pipeline, which makes static prefill and decode models of a stateful one."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+
+from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import Limits
+from ggmlc.ir import ops
+from ggmlc.ir.graph import Graph
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
+from ggmlc.targets.openvino.serving import save_server_graph
+
+Properties: TypeAlias = Mapping[str, str]
+
+CONFIG_FILE = "npu_config.json"
+_ALIGNMENT = 64  # the pipeline rounds its lengths up to this
+DEFAULT_CAPACITY = 1152  # the slots of its KV cache when GenAI is given no lengths
+_DEFAULT_CHUNK = 1024
+# The pipeline compiles a layer once if it finds five alike. With fewer it cuts the graph anywhere, and often breaks it.
+_FEWEST_LAYERS_TO_CUT = 8
+
+# The pipeline chooses these by itself only when it sees a device.
+COMPRESSED_WEIGHTS = {
+    "NPUW_DQ": "YES",
+    "NPUW_DQ_FULL": "NO",
+    "NPU_COMPILER_DYNAMIC_QUANTIZATION": "YES",
+    "NPUW_DCOFF_TYPE": "",
+    "NPUW_DCOFF_SCALE": "NO",
+}
+UNCUT = {"NPUW_ONLINE_PIPELINE": "NONE"}
+_WHOLE_ATTENTION = {"NPUW_LLM_OPTIMIZE_V_TENSORS": "NO"}
+_FASTER = {
+    # A caller's partitioning applies to every stage, and would cut the output layer into programs that hand its whole
+    # matrix on.
+    "++NPUW_LLM_SHARED_HEAD_CONFIG": "{NPUW_ONLINE_PIPELINE:NONE}",
+    # The caller says how much of the last text to keep. The pipeline's prefix cache would decide that by a weak hash,
+    # under which a crafted prompt can stand in for another request's.
+    "NPUW_LLM_ENABLE_CONTINUOUS_PREFILL": "YES",
+}
+_NO_HOST_GATHER = {"NPUW_HOST_GATHER": "NO"}
+# For the CPU in the NPU's place, where looking embeddings up on the host crashes.
+ON_CPU = {"NPUW_DEVICES": "CPU", **_NO_HOST_GATHER}
+
+
+def aligned_limits(context: int, prompt: int, chunk: int | None) -> Limits:
+    """A prompt that fits in one chunk is prefilled whole."""
+    whole = _round_up(prompt, _ALIGNMENT)
+    if chunk and chunk < whole and chunk.bit_count() != 1:
+        raise GgmlcError(
+            f"--prefill-chunk is {chunk}, and Intel's NPU pipeline needs a power of two.",
+            f"Give {1 << (chunk.bit_length() - 1)}, say.",
+        )
+    return Limits(context, prompt, min(chunk or _DEFAULT_CHUNK, whole))
+
+
+def capacity(limits: Limits) -> int:
+    """The slots of the pipeline's cache: the context and a little more."""
+    return sum(_lengths(limits))
+
+
+def properties_for(graph: Graph, limits: Limits) -> Properties:
+    return _required_properties(limits) | _FASTER | ({} if _survives_cutting(graph) else UNCUT)
+
+
+def for_genai(properties: Properties) -> dict[str, str | int]:
+    """GenAI and Model Server refuse long prompts by their own name for the limit."""
+    return {**properties, "MAX_PROMPT_LEN": int(properties["NPUW_LLM_MAX_PROMPT_LEN"])}
+
+
+def alternatives(properties: Properties) -> list[Properties]:
+    """The properties, then others for the same logits. Intel's compiler fails on some shapes of an ordinary graph."""
+    found: list[Properties] = []
+    for change in ({}, _WHOLE_ATTENTION, UNCUT, _WHOLE_ATTENTION | UNCUT):
+        if (changed := {**properties, **change}) not in found:
+            found.append(changed)
+    return found
+
+
+def save_properties(properties: Properties, folder: Path) -> None:
+    (folder / CONFIG_FILE).unlink(missing_ok=True)
+    (folder / CONFIG_FILE).write_bytes(json.dumps(properties, indent=2).encode() + b"\n")
+    save_server_graph(folder, "NPU", paged=False, properties=for_genai(properties))
+
+
+def read_properties(artifact: Artifact) -> Properties:
+    """Only what ggmlc itself would write for these limits, since other properties name files to read and write."""
+    try:
+        properties = msgspec.json.decode(artifact.file(CONFIG_FILE).read_bytes(), type=dict[str, str])
+    except (ValueError, msgspec.DecodeError) as error:
+        raise DamagedArtifactError(f"{CONFIG_FILE} is damaged: {quoted(str(error), 200)}.") from None
+    required = _required_properties(artifact.manifest.limits)
+    allowed = required.items() | (_FASTER | UNCUT | _WHOLE_ATTENTION | _NO_HOST_GATHER).items()
+    if foreign := sorted(properties.items() - allowed):
+        name, value = map(quoted, foreign[0])
+        raise DamagedArtifactError(f"{CONFIG_FILE} sets {name} to {value}, which ggmlc did not write.")
+    if absent := sorted(required.keys() - properties.keys()):
+        raise DamagedArtifactError(f"{CONFIG_FILE} lacks {absent[0]}.")
+    return properties
+
+
+def _survives_cutting(graph: Graph) -> bool:
+    """A cut leaves a recurrent layer's loop without its length, and loses values that reach across layers."""
+    slices = Counter(node.x for node in graph.nodes if isinstance(node, ops.Slice))
+    caches = Counter(node.keys for node in graph.nodes if isinstance(node, ops.Attention))
+    return (
+        len(graph.layers) >= _FEWEST_LAYERS_TO_CUT
+        and not any(isinstance(node, ops.DeltaStep) for node in graph.nodes)
+        and max(slices.values(), default=0) < len(graph.layers)  # no embedding with a slice for each layer
+        and max(caches.values(), default=0) < 2
+    )
+
+
+def _required_properties(limits: Limits) -> dict[str, str]:
+    prompt, response = _lengths(limits)
+    return {
+        "NPU_USE_NPUW": "YES",
+        "NPUW_LLM": "YES",
+        "NPUW_LLM_BATCH_DIM": "0",
+        "NPUW_LLM_SEQ_LEN_DIM": "2",
+        "NPUW_LLM_MAX_PROMPT_LEN": str(prompt),
+        "NPUW_LLM_MIN_RESPONSE_LEN": str(response),
+        "NPUW_LLM_PREFILL_CHUNK_SIZE": str(limits.prefill_chunk or prompt),
+        # The default shortens attention for early chunks, and gave wrong logits with a sliding window in most layers.
+        "NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC",
+        # The default leaves pieces that Intel's compiler refuses.
+        "NPUW_ONLINE_PIPELINE": "REP",
+        **COMPRESSED_WEIGHTS,
+    }
+
+
+def _lengths(limits: Limits) -> tuple[int, int]:
+    """Of the prompt and of the response. The decode model must have room for the longest prompt and one token."""
+    prompt = _round_up(_round_up(limits.prompt, _ALIGNMENT), limits.prefill_chunk or 1)
+    return prompt, _round_up(max(limits.context - prompt, 1), _ALIGNMENT)
+
+
+def _round_up(length: int, step: int) -> int:
+    return length + -length % step

@@ -1,0 +1,111 @@
+"""Runs an npu artefact through Intel's NPU pipeline: from a blob on the NPU, or on the CPU where there is none."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggmlc.artifact.folder import Artifact
+from ggmlc.ir.node import Array
+from ggmlc.support.errors import GgmlcError, OutOfMemoryError
+from ggmlc.support.openvino_library import ov
+from ggmlc.targets.npu import machine
+from ggmlc.targets.npu.blobs import CachedBlob, Details, own_blob
+from ggmlc.targets.npu.pipeline import ON_CPU, read_properties
+from ggmlc.targets.openvino import session
+from ggmlc.targets.openvino.session import (
+    FLOAT16_TOLERANCE,
+    PRECISE_CPU,
+    OpenVinoRunner,
+    probe_layers,
+    read_model,
+    reported,
+)
+from ggmlc.targets.openvino.writer import WEIGHTS_FILE
+from ggmlc.targets.session import Runner, Session
+
+_CPU_TOLERANCE = 1e-3  # the pipeline rounds some float weights to float16 even there
+_IN_FLOAT32 = {"NPUW_F16IC": "NO", "KV_CACHE_PRECISION": "f32"}  # between partitions, and in the KV cache
+_KEPT_TOKENS = "npuw_stored_tokens_state"
+
+
+def open_session(artifact: Artifact) -> Session:
+    if session.has_device("NPU") and (platform := machine.survey().device):
+        return _OnDevice(artifact, platform)
+    return _OnCpu(artifact)
+
+
+class _PipelineRunner(OpenVinoRunner):
+    prompt_then_singles = True
+
+    def __init__(self, compiled: Any, device: str) -> None:
+        super().__init__(compiled, device)
+        self._continues = compiled.get_property("NPUW_LLM_CONTINUOUS_PREFILL_SUPPORTED")
+
+    def rewind(self, length: int) -> int:
+        """The pipeline is offered a length, and keeps the whole prefill chunks within it."""
+        if not (self._continues and length):
+            return super().rewind(0)
+        (kept,) = (state for state in self.request.query_state() if state.name == _KEPT_TOKENS)
+        kept.state = ov.Tensor(np.array([length], np.int64))
+        self._filled = int(kept.state.data[0])
+        return self._filled
+
+    def feed(self, tokens: Sequence[int]) -> Array:
+        return super().feed(tokens)[-1:]
+
+
+class _Pipeline(Session):
+    def __init__(self, artifact: Artifact) -> None:
+        self._artifact, self._properties = artifact, read_properties(artifact)
+
+    def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
+        return probe_layers(self._artifact, tokens)
+
+
+class _OnCpu(_Pipeline):
+    tolerance = _CPU_TOLERANCE
+    notes = ("No NPU was found: running Intel's NPU pipeline on the CPU.",)
+
+    def runner(self) -> Runner:
+        return self._compiled(_IN_FLOAT32, PRECISE_CPU)
+
+    def fast_runner(self) -> Runner:
+        return self._compiled({}, {})
+
+    def _compiled(self, properties: Mapping[str, str], cpu_properties: Mapping[str, str]) -> Runner:
+        core = ov.Core()
+        core.set_property("CPU", cpu_properties)  # the pipeline hands none of its own properties on
+        with reported("load the model"):
+            model = read_model(core, self._artifact)
+            return _PipelineRunner(
+                core.compile_model(model, "NPU", {**self._properties, **ON_CPU, **properties}), "CPU"
+            )
+
+
+class _OnDevice(_Pipeline):
+    tolerance = FLOAT16_TOLERANCE
+
+    def __init__(self, artifact: Artifact, platform: str) -> None:
+        super().__init__(artifact)
+        self._weights = {"WEIGHTS_PATH": str(artifact.file(WEIGHTS_FILE))}
+        self._cached = CachedBlob(artifact, platform, machine.survey())
+        self._blob = self._cached.find() or own_blob(artifact, platform, machine.survey())
+        if not self._blob:
+            state = "is stale" if platform in artifact.details(Details).blobs else "is not built yet"
+            self.notes = [f"The blob {state}: compiling it once for the NPU {platform}, into {self._cached.folder}."]
+
+    def runner(self) -> Runner:
+        if self._blob:
+            try:
+                return self._imported(self._blob.read_bytes())
+            except OutOfMemoryError:
+                raise
+            except GgmlcError:  # the driver may refuse a blob from another machine, or from before an update
+                pass
+        self._blob = self._cached.build()
+        return self._imported(self._blob.read_bytes())
+
+    def _imported(self, blob: bytes) -> Runner:
+        with reported("load the blob", "NPU"):
+            return _PipelineRunner(ov.Core().import_model(blob, "NPU", self._weights), "NPU")

@@ -1,0 +1,76 @@
+"""What a target must offer so that its artefact can run. Sampling, chat and `verify` are built on this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ggmlc.ir.node import Array
+from ggmlc.support.errors import GgmlcError
+
+
+class Runner(Protocol):
+    """Feeds tokens to a model, and holds the state of one text."""
+
+    # True if only the first call after `rewind` may feed several tokens, and it gives the last one's logits alone.
+    prompt_then_singles: bool
+
+    def rewind(self, length: int) -> int:
+        """Keep at most the first `length` tokens of the text. Returns how many were kept, which may be none."""
+
+    def feed(self, tokens: Sequence[int]) -> Array:
+        """The logits after each token, as float32 [tokens, vocabulary]. The caller checks ids and limits."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    seed: int
+    stop_tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Guess tokens from the prompt, or with a smaller model's artefact, and check several at once."""
+
+    draft: Path | None = None
+
+
+Emit = Callable[[int], bool]  # takes each new token, and says whether to go on
+Generator = Callable[[Sequence[int], Sampling, Emit], None]
+
+
+class Session(ABC):
+    """A loaded artefact. It serves one thread at a time."""
+
+    notes: Sequence[str] = ()  # what the user should know of where and how it runs
+    tolerance: float  # the mean KL divergence from float32 arithmetic that its arithmetic explains
+    slow: bool = False  # an emulator, to which `verify` feeds few tokens
+
+    @abstractmethod
+    def runner(self) -> Runner:
+        """The most precise way to run the artefact."""
+
+    def fast_runner(self) -> Runner | None:
+        """The runner to generate with, if the runtime's default precision is lower than that of `runner`."""
+        return None
+
+    def generator(self, speculation: Speculation | None) -> Generator | None:
+        """The runtime's own way to generate, if it has one. Asked for once."""
+        return None
+
+    def require_speculation(self, speculation: Speculation) -> None:
+        raise GgmlcError(
+            "This artefact cannot decode speculatively.",
+            "Leave out --draft and --prompt-lookup, or compile the model for cpu or gpu.",
+        )
+
+    def first_choices(self, prompts: Sequence[Sequence[int]], precise: bool) -> list[int] | None:
+        """The likeliest token after each prompt in turn, if the vendor's pipeline rewrites the graph to generate."""
+        return None
+
+    def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
+        """Inner values, by which `verify` finds a diverging layer: `layer.N`, or the caches by input name."""
+        return {}

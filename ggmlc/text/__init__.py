@@ -1,1 +1,0 @@
-"""The vocabulary, and the tokenizer and chat template that every artefact carries."""

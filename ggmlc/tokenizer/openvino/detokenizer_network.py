@@ -1,0 +1,24 @@
+"""The network from token ids to text.
+
+It keeps SentencePiece's leading space, because GenAI and Model Server decode each line of a stream afresh.
+"""
+
+import numpy as np
+
+from ggmlc.tokenizer.openvino.network import ROWS_OF_STRINGS, STRINGS, TextNetwork
+from ggmlc.tokenizer.spelling import decoded_texts
+from ggmlc.tokenizer.vocabulary import Kind, Vocabulary
+
+
+def detokenizer_network(vocabulary: Vocabulary) -> TextNetwork:
+    net = TextNetwork("detokenizer", vocabulary)
+    ids = net.convert(net.parameter("input_ids", "i64", [None, None]), "i32")
+    # GenAI empties this list for skip_special_tokens=False. The id past the last keeps it from being empty before.
+    hidden = net.integers([*np.flatnonzero(vocabulary.kinds == Kind.CONTROL).tolist(), vocabulary.size])
+    texts = net.strings(decoded_texts(vocabulary))
+    *edges, data = net.extension("VocabDecoder", [ids, *texts, hidden], ROWS_OF_STRINGS, skip_tokens="")
+    strings = [*net.extension("FuzeRagged", edges, STRINGS[:2]), data]
+    # Streamers wait while the text ends in a replacement character.
+    strings = net.extension("UTF8Validate", strings, STRINGS, replace_mode=True)
+    net.result("string_output", net.op("StringTensorPack", 15, *strings, element="string"))
+    return net

@@ -1,0 +1,78 @@
+"""The model of OpenVINO's SentencepieceTokenizer op: a serialised `sentencepiece.ModelProto`.
+
+A list of merges cannot stand in for it, because tokens of equal score are joined from left to right.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggmlc.support.strings import Strings
+from ggmlc.tokenizer.lookup import Index, fingerprints
+from ggmlc.tokenizer.spelling import BYTE_NAMES, byte_tokens, space_marks
+from ggmlc.tokenizer.vocabulary import SPACE_MARK
+
+# Protobuf field numbers and enum values.
+_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
+_TEXT, _SCORE, _TYPE = 1, 2, 3
+_UNKNOWN, _BYTE = 2, 6
+_BPE_WITH_BYTE_FALLBACK = b"\x18\x02\x98\x02\x01"  # model_type (3) and byte_fallback (35)
+_SPACE_PREFIX, _SQUEEZE_SPACES = 3, 4
+
+_UNKNOWN_NAME = b"<no token>"  # a piece cannot have a bare space, so this is no other piece
+_PIECE_HEAD = np.dtype(
+    [("tag", "u1"), ("size", "<u2"), ("score_tag", "u1"), ("score", "<f4"), ("text_tag", "u1"), ("text_size", "<u2")]
+)
+
+
+def piece_model(tokens: Strings, scores: NDArray[np.float32]) -> tuple[bytes, NDArray[np.int32]]:
+    """The model, and the token id of each of its pieces: `len(tokens)` where there is none.
+
+    The library insists on an unknown piece, 256 byte pieces and distinct, non-empty texts, which files do not
+    promise; so the pieces have numbers of their own.
+    """
+    tokens, size = tokens.packed(), len(tokens)
+    bytes_ids = byte_tokens(tokens)
+    keys = fingerprints(tokens)
+    usable = (tokens.sizes > 0) & (Index(keys).find(keys) == np.arange(size))
+    usable[list(bytes_ids.values())] = False
+    usable[np.searchsorted(tokens.ends, np.flatnonzero(np.isin(tokens.array, (0, ord(" ")))), side="right")] = False
+    reserved = [(_UNKNOWN_NAME, _UNKNOWN), *((name, _BYTE) for name in BYTE_NAMES)]
+    proto = (
+        *(_message(_PIECES, _message(_TEXT, text) + _number(_TYPE, kind)) for text, kind in reserved),
+        _ordinary_pieces(tokens.take(usable).packed(), scores[usable]),
+        _message(_TRAINER, _BPE_WITH_BYTE_FALLBACK),
+        _message(_NORMALIZER, _number(_SPACE_PREFIX, False) + _number(_SQUEEZE_SPACES, False)),
+    )
+    ids = np.concatenate([[size], [bytes_ids.get(value, size) for value in range(256)], np.flatnonzero(usable)])
+    return b"".join(proto), ids.astype(np.int32)
+
+
+def harmless_split(tokens: Strings) -> str:
+    """A pattern that cuts text only where no token could join it. The op is slower than linear on one long word."""
+    tokens = tokens.packed()
+    marks = space_marks(tokens)
+    joinable = set(tokens.array[marks[~np.isin(marks, tokens.begins)] - 1].tolist())
+    apart = "".join(rf"\x{value:02x}" for value in sorted({*range(0x80)} - joinable | {0}))  # no piece has a zero
+    return rf"(?s).+?(?:[{apart}](?={SPACE_MARK})|\z)"
+
+
+def _number(field: int, value: int) -> bytes:
+    return bytes([field << 3, value])
+
+
+def _message(field: int, content: bytes) -> bytes:
+    return bytes([field << 3 | 2, len(content)]) + content
+
+
+def _ordinary_pieces(texts: Strings, scores: NDArray[np.float32]) -> bytes:
+    """All at once: with every length as a two-byte varint, each text follows a head of fixed size."""
+    heads = np.empty(len(texts), _PIECE_HEAD)
+    heads["tag"], heads["score_tag"], heads["text_tag"] = _PIECES << 3 | 2, _SCORE << 3 | 5, _TEXT << 3 | 2
+    heads["score"] = scores
+    for name, sizes in (("size", texts.sizes + _PIECE_HEAD.itemsize - 3), ("text_size", texts.sizes)):
+        heads[name] = sizes >> 7 << 8 | 0x80 | sizes & 0x7F
+    runs = np.column_stack([np.full(len(texts), _PIECE_HEAD.itemsize), texts.sizes]).ravel()
+    in_head = np.repeat(np.tile([True, False], len(texts)), runs)
+    proto = np.empty(len(in_head), np.uint8)
+    proto[in_head], proto[~in_head] = heads.view(np.uint8), texts.array
+    return proto.tobytes()

@@ -1,0 +1,188 @@
+"""The network from a batch of texts to token ids: cut into words, look up or merge each word, add BOS, pad."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggmlc.formats.openvino_ir import Port
+from ggmlc.support.strings import Strings
+from ggmlc.tokenizer.merges import merge_tables
+from ggmlc.tokenizer.openvino.network import ROWS_OF_IDS, ROWS_OF_STRINGS, STRINGS, TextNetwork
+from ggmlc.tokenizer.openvino.pieces import harmless_split, piece_model
+from ggmlc.tokenizer.specials import special_pattern
+from ggmlc.tokenizer.vocabulary import SPACE_MARK, BytePairs, SentencePiece, Vocabulary
+
+_WORDS = (*ROWS_OF_STRINGS, "boolean")
+_NO_LIMIT = 1 << 30
+_CACHED_WORDS = 20_000
+
+
+class _Words(NamedTuple):
+    row_begins: Port
+    row_ends: Port
+    begins: Port
+    ends: Port
+    data: Port
+    special: Port
+
+
+class _Rows(NamedTuple):
+    begins: Port
+    ends: Port
+    ids: Port
+
+
+def tokenizer_network(vocabulary: Vocabulary) -> TextNetwork:
+    net = _TokenizerNetwork(vocabulary)
+    words = net.cut_at_special_tokens(net.parameter("string_input", "string", [None]))
+    if isinstance(model := vocabulary.model, BytePairs):
+        words = net.split(words if model.byte_level else net.mark_spaces(words, prefix=False), *model.splits)
+        ids = net.byte_pairs(words, model)
+    else:
+        words = net.split(net.mark_spaces(words, model.space_prefix), harmless_split(vocabulary.tokens))
+        ids = net.sentence_piece(words, model)
+    net.pad(net.frame(net.texts(words, ids)))
+    return net
+
+
+class _TokenizerNetwork(TextNetwork):
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__("tokenizer", vocabulary)
+        self._vocabulary = vocabulary
+        self._zero, self._one, self._missing = self.integers(0), self.integers(1), self.integers(-1)
+
+    def cut_at_special_tokens(self, texts: Port) -> _Words:
+        begins, ends, data = self.layer("StringTensorUnpack", "opset15", [texts], STRINGS, {})
+        # The ops mishandle empty tensors, so the batch gets one more text, which `texts` drops again.
+        size, extra = self._shape(data), self.text(".")
+        begins, ends = self._concat(begins, size), self._concat(ends, self.op("Add", 1, size, self._one))
+        pattern = self.text(special_pattern(self._vocabulary))
+        inputs = [*self._one_per_row(begins), begins, ends, self._concat(data, extra), pattern]
+        return _Words(*self.extension("SpecialTokensSplit", inputs, _WORDS))
+
+    def mark_spaces(self, words: _Words, prefix: bool) -> _Words:
+        inputs = [*words[2:], self.text(r"\A| " if prefix else " "), self.text(SPACE_MARK)]
+        strings = self.extension("RegexNormalization", inputs, [*STRINGS, "boolean"], global_replace=True)
+        return _Words(words.row_begins, words.row_ends, *strings)
+
+    def split(self, words: _Words, *patterns: str) -> _Words:
+        for pattern in patterns:
+            inputs = [*words, self.text(pattern)]
+            words = _Words(*self.extension("RegexSplit", inputs, _WORDS, behaviour="isolate", invert=False))
+        return words
+
+    def byte_pairs(self, words: _Words, model: BytePairs) -> _Rows:
+        """A row of ids for each word."""
+        tables = merge_tables(self._vocabulary.tokens, model)
+        whole = self._special_ids(words, otherwise=self._look_up(words, tables.words, tables.word_ids))
+        strings = (*self.strings(tables.tokens), *self.strings(tables.lefts), *self.strings(tables.rights))
+        merged = self.extension(
+            "BPETokenizer",
+            [*self._one_per_row(words.begins), *self._remaining(words, whole), *strings],
+            ROWS_OF_IDS,
+            unk_token="",  # the table's last token, so a byte without a token still keeps its neighbours apart
+            fuse_unk=False,
+            suffix_indicator="",
+            end_suffix="",
+            byte_fallback=False,
+            cache_capacity=_CACHED_WORDS if model.byte_level else 0,  # otherwise a word is a whole line
+        )
+        return self._either(whole, _Rows(*merged))
+
+    def sentence_piece(self, words: _Words, model: SentencePiece) -> _Rows:
+        """A row of ids for each word."""
+        proto, token_ids = piece_model(self._vocabulary.tokens, model.scores)
+        whole = self._special_ids(words, otherwise=self._missing)
+        places, pieces, _ = self.extension(
+            "SentencepieceTokenizer",
+            [self.text(proto), *self._remaining(words, whole)],
+            ["i64", "i32", "i64"],
+            nbest_size=0,
+            alpha=1.0,
+            add_bos=False,
+            add_eos=False,
+            reverse=False,
+        )
+        owners = self._gather(self.convert(places, "i32"), self._zero, axis=1)
+        # Counted, because SearchSorted takes quadratic time.
+        zeros = self.op("Broadcast", 3, self._zero, self._shape(words.begins))
+        ones = self.op("Broadcast", 3, self._one, self._shape(owners))
+        counts = self.op("ScatterElementsUpdate", 12, zeros, owners, ones, self._zero, reduction="sum")
+        ends = self.op("CumSum", 3, counts, self._zero)
+        begins = self.op("Subtract", 1, ends, counts)
+        return self._either(whole, _Rows(begins, ends, self._gather(self.constant(token_ids), pieces)))
+
+    def texts(self, words: _Words, rows: _Rows) -> _Rows:
+        """From a row for each word to one for each text, without the ids that stand for no token."""
+        real = self.op("Less", 1, rows.ids, self.integers(self._vocabulary.size), element="boolean")
+        kept = self.op("Squeeze", 1, self.op("NonZero", 3, real, element="i32", output_type="i32"), self._zero)
+        start = self.integers([0])
+        real_before = self._concat(start, self.op("CumSum", 3, self.convert(real, "i32"), self._zero))
+        word_edges = self._gather(real_before, self._concat(start, rows.ends))
+        begins, ends = (
+            self._gather(word_edges, self.op("Slice", 8, edges, start, self.integers([-1]), self.integers([1])))
+            for edges in (words.row_begins, words.row_ends)
+        )
+        return _Rows(begins, ends, self._gather(rows.ids, kept))
+
+    def frame(self, rows: _Rows) -> _Rows:
+        """Add BOS and EOS. GenAI finds these two ops, and makes add_special_tokens and max_length act on them."""
+        vocabulary = self._vocabulary
+        limit = [self.integers(_NO_LIMIT), self.text("right"), self.text("longest_first")]
+        before, after = (
+            [_Rows(self._zero, self._one, self.integers([token]))] if added and token is not None else []
+            for added, token in ((vocabulary.adds_bos, vocabulary.bos), (vocabulary.adds_eos, vocabulary.eos))
+        )
+        return self._join(*before, _Rows(*self.extension("Truncate", [*rows, *limit], ROWS_OF_IDS)), *after)
+
+    def pad(self, rows: _Rows) -> None:
+        width = self.op("ReduceMax", 1, self.op("Subtract", 1, rows.ends, rows.begins), self._zero, keep_dims=False)
+        inputs = [*rows, width, self.integers(self._vocabulary.padding)]
+        outputs = self.extension("RaggedToDense", inputs, ["i32", "boolean"], pad_right=False, m_pad_max_length=False)
+        for name, port in zip(("input_ids", "attention_mask"), outputs, strict=True):
+            self.result(name, self.convert(port, "i64"))
+
+    def _special_ids(self, words: _Words, otherwise: Port) -> Port:
+        ids = self._vocabulary.special_tokens
+        found = self._look_up(words, self._vocabulary.tokens.take(ids).packed(), ids)
+        # The CPU plugin's Select cannot take an extension's booleans as they are.
+        special = self.op("Greater", 1, self.convert(words.special, "i32"), self._zero, element="boolean")
+        return self.op("Select", 1, special, found, otherwise, element="i32")
+
+    def _look_up(self, words: _Words, keys: Strings, ids: NDArray[np.intp]) -> Port:
+        """For each word its id, or -1."""
+        inputs = [words.begins, words.ends, words.data, *self.strings(keys), self.constant(ids, np.int32)]
+        return self.extension("VocabEncoder", [*inputs, self._missing], ["i32"])[0]
+
+    def _remaining(self, words: _Words, whole: Port) -> list[Port]:
+        """The words, with those emptied that were found whole."""
+        ends = self.op("Select", 1, self._found(whole), words.begins, words.ends, element="i32")
+        return [words.begins, ends, words.data]
+
+    def _either(self, whole: Port, merged: _Rows) -> _Rows:
+        begins, ends = self._one_per_row(whole)
+        ends = self.op("Select", 1, self._found(whole), ends, begins, element="i32")
+        return self._join(_Rows(begins, ends, whole), merged)
+
+    def _found(self, ids: Port) -> Port:
+        return self.op("GreaterEqual", 1, ids, self._zero, element="boolean")
+
+    def _join(self, *parts: _Rows) -> _Rows:
+        """Row by row."""
+        inputs = [*(port for part in parts for port in part), self.integers([0] * len(parts))]
+        return _Rows(*self.extension("CombineSegments", inputs, ROWS_OF_IDS * 2)[:3])
+
+    def _one_per_row(self, items: Port) -> tuple[Port, Port]:
+        count = self._gather(self._shape(items), self._zero)
+        begins = self.op("Range", 4, self._zero, count, self._one, output_type="i32")
+        return begins, self.op("Add", 1, begins, self._one)
+
+    def _shape(self, port: Port) -> Port:
+        return self.op("ShapeOf", 3, port, element="i32", output_type="i32")
+
+    def _gather(self, data: Port, indices: Port, axis: int = 0) -> Port:
+        return self.op("Gather", 8, data, indices, self.integers(axis), batch_dims=0)
+
+    def _concat(self, *ports: Port) -> Port:
+        return self.op("Concat", 1, *ports, axis=0)

@@ -1,0 +1,31 @@
+"""Writes the files from which OpenVINO GenAI and Model Server read text and write it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from ggmlc.tokenizer.chat_template import TEMPLATE_FILE, saved_template
+from ggmlc.tokenizer.openvino.detokenizer_network import detokenizer_network
+from ggmlc.tokenizer.openvino.tokenizer_network import tokenizer_network
+from ggmlc.tokenizer.vocabulary import SentencePiece, Vocabulary
+
+
+def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = None) -> None:
+    for build in (tokenizer_network, detokenizer_network):
+        network = build(vocabulary)
+        (folder / f"openvino_{network.name}.xml").write_bytes(network.xml())
+        network.data.write(folder / f"openvino_{network.name}.bin")
+    ids = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos, "pad_token": vocabulary.padding}
+    roles = {role: token for role, token in ids.items() if token is not None}
+    texts = {role: vocabulary.tokens[token].decode(errors="replace") for role, token in roles.items()}
+    prefixed = isinstance(vocabulary.model, SentencePiece) and vocabulary.model.space_prefix
+    _write_json(folder / "tokenizer_config.json", {**texts, "add_prefix_space": prefixed})
+    numbers = {f"{role}_id": token for role, token in roles.items()}
+    length = {"max_length": context} if context else {}
+    _write_json(folder / "generation_config.json", {**numbers, "eos_token_id": vocabulary.stop_tokens, **length})
+    if template := saved_template(vocabulary):
+        (folder / TEMPLATE_FILE).write_bytes(template.encode())
+
+
+def _write_json(path: Path, content: Mapping[str, object]) -> None:
+    path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")

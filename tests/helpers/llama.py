@@ -1,0 +1,69 @@
+"""llama.cpp as the judge of logits, through llama-cpp-python. Run this module to record the tiny models' anew."""
+
+import ctypes
+import os
+import tempfile
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+
+from tests.helpers import cases
+
+
+@llama_cpp.llama_log_callback
+def _errors_only(level, text, _):
+    if level == 4:
+        os.write(2, text)
+
+
+llama_cpp.llama_log_set(_errors_only, ctypes.c_void_p(0))
+
+
+def quantize(source, destination, kind):
+    """`kind` is a name such as Q4_K_M, or F32 to expand a file."""
+    parameters = llama_cpp.llama_model_quantize_default_params()
+    parameters.ftype = getattr(llama_cpp, "LLAMA_FTYPE_ALL_F32" if kind == "F32" else f"LLAMA_FTYPE_MOSTLY_{kind}")
+    parameters.allow_requantize = True
+    assert llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(destination), ctypes.byref(parameters)) == 0
+    return destination
+
+
+def logits(path, tokens, lora=None, context=4096):
+    """In float32 throughout, on the file's float32 expansion: llama.cpp's quantised kernels round activations."""
+    with tempfile.TemporaryDirectory() as folder:
+        expanded = quantize(path, Path(folder) / "f32.gguf", "F32")
+        model = llama_cpp.llama_model_load_from_file(os.fsencode(expanded), llama_cpp.llama_model_default_params())
+        assert model, f"llama.cpp refuses {path}"
+        parameters = llama_cpp.llama_context_default_params()
+        parameters.n_ctx, parameters.n_batch = context, max(len(tokens), 64)
+        parameters.n_threads = parameters.n_threads_batch = 1
+        parameters.type_k = parameters.type_v = llama_cpp.GGML_TYPE_F32
+        parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        session = llama_cpp.llama_init_from_model(model, parameters)
+        if lora:
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(
+                llama_cpp.llama_adapter_lora_init(model, os.fsencode(lora))
+            )
+            assert llama_cpp.llama_set_adapters_lora(session, adapters, 1, (ctypes.c_float * 1)(1.0)) == 0
+        batch = llama_cpp.llama_batch_init(len(tokens), 0, 1)
+        batch.n_tokens = len(tokens)
+        for i, token in enumerate(tokens):
+            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = token, i, 1, 0, True
+        assert llama_cpp.llama_decode(session, batch) == 0
+        size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        result = np.ctypeslib.as_array(llama_cpp.llama_get_logits(session), (len(tokens), size)).copy()
+        llama_cpp.llama_batch_free(batch)
+        llama_cpp.llama_free(session)
+        llama_cpp.llama_model_free(model)
+    return result
+
+
+def case_logits(name):
+    with tempfile.TemporaryDirectory() as folder:
+        lora = cases.ADAPTERS[name].write(Path(folder) / "lora.gguf") if name in cases.ADAPTERS else None
+        return logits(cases.CASES[name].write(Path(folder) / "model.gguf"), cases.TOKENS, lora)[:, : cases.COLUMNS]
+
+
+if __name__ == "__main__":
+    np.savez_compressed(cases.RECORDING, **{name: case_logits(name) for name in cases.CASES})

@@ -1,5 +1,0 @@
-from tests.support.extras import skip_without
-
-
-def pytest_pycollect_makemodule():
-    skip_without("qnn")

@@ -1,0 +1,14 @@
+from functools import partial
+from importlib.util import find_spec
+
+import pytest
+
+import ggmlc
+from tests.helpers.cases import STEPS, TOKENS
+
+needs_onert = pytest.mark.skipif(not find_spec("onert"), reason="needs onert, from the circle extra on Linux")
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+def logits(artifact):
+    return ggmlc.load(artifact).logits(TOKENS, steps=STEPS)

@@ -1,0 +1,27 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ggmlc.ir.interpreter import first_feeds, interpret
+from ggmlc.passes.split_layers import split_layers
+from tests.helpers.cases import TOKENS
+from tests.helpers.graphs import traced
+
+
+def size_of(weight):
+    return weight.rows * weight.columns
+
+
+@settings(max_examples=20)
+@given(name=st.sampled_from(["gemma3", "gemma4", "smollm3", "lora-llama"]), limit=st.integers(60_000, 250_000))
+def test_the_parts_fit_and_together_are_the_whole(case_file, case_lora, name, limit):
+    graph = traced(case_file(name), case_lora(name))
+    values = first_feeds(graph, np.array([TOKENS[:6]]))
+    expected = interpret(graph, values)
+    parts = split_layers(graph, size_of, limit)
+    for part in parts:
+        part.verify()
+        assert sum(map(size_of, part.weights)) <= limit
+        values |= interpret(part, values)
+    assert all(np.array_equal(values[name], result) for name, result in expected.items())
+    assert (len(parts) == 1) == (sum(map(size_of, graph.weights)) <= limit)

@@ -1,0 +1,108 @@
+"""The saved tokenizer beside live llama.cpp, on generated text."""
+
+import ctypes
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+import gguf
+import pytest
+
+from ggmlc.frontends.gguf.header import read_header
+from ggmlc.frontends.gguf.splits import SPLIT_RULES
+from ggmlc.frontends.gguf.vocabulary import read_vocabulary
+from ggmlc.tokenizer.spelling import decoded_texts
+from tests.tokenizer.helpers import (
+    SHARED_NAMES,
+    Keys,
+    byte_level,
+    full_keys,
+    gemma4,
+    generated_texts,
+    random_merges,
+    saved,
+    sentence_piece,
+    shared_file,
+)
+
+# llama-cpp-python's logger cannot decode a message in which llama.cpp has cut a character in two.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")]
+
+TEXTS = generated_texts(1000, seed=1, specials=["<s>", "</s>", "<|end|>", "<tag>", "<tag>s"])
+SPECIALS: Keys = {"controls": ["<unk>", "<|end|>", "<|endoftext|>"], "markers": ["<tag>", "<tag>s"]}
+
+
+def assert_same_as_llama_cpp(path: Path, texts: Sequence[str], folder: Path) -> None:
+    import llama_cpp
+
+    metadata = read_header(path).metadata
+    vocabulary, tokenizer = read_vocabulary(metadata), saved(metadata, folder)
+    options = llama_cpp.llama_model_default_params()
+    options.vocab_only = True
+    model = llama_cpp.llama_model_load_from_file(str(path).encode(), options)
+    assert model
+    try:
+        theirs = llama_cpp.llama_model_get_vocab(model)
+        ids, piece = (llama_cpp.llama_token * 4096)(), ctypes.create_string_buffer(4096)
+        for text in texts:
+            data = text.encode()
+            count = llama_cpp.llama_tokenize(theirs, data, len(data), ids, len(ids), True, True)
+            assert tokenizer.encode(text) == ids[:count], ascii(text)
+        tokens = range(vocabulary.size)
+        assert set(tokenizer.stop_tokens) == {token for token in tokens if llama_cpp.llama_vocab_is_eog(theirs, token)}
+        for token, ours in enumerate(decoded_texts(vocabulary)):
+            size = llama_cpp.llama_token_to_piece(theirs, token, piece, len(piece), 0, True)
+            assert piece.raw[:size] == ours or b"[UNK_BYTE_" in piece.raw[:size], token
+    finally:
+        llama_cpp.llama_model_free(model)
+
+
+def check(keys: Keys, folder: Path, texts: Sequence[str] = TEXTS) -> None:
+    writer = gguf.GGUFWriter(folder / "vocabulary.gguf", "llama")
+    for key, value in full_keys(keys).items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    assert_same_as_llama_cpp(folder / "vocabulary.gguf", texts, folder)
+
+
+@pytest.fixture(scope="module")
+def byte_keys() -> Keys:
+    merges = random_merges(([bytes([value]) for value in text.encode()] for text in TEXTS), seed=2)
+    return byte_level(merges[:9000], unmerged=[b"Hello", b" world", b"camel", b"123"], **SPECIALS)
+
+
+@pytest.mark.parametrize("pre", [None, *SPLIT_RULES])
+def test_split_rule(pre: str | None, byte_keys: Keys, tmp_path: Path) -> None:
+    first_of_its_kind = pre and pre == next(name for name, rule in SPLIT_RULES.items() if rule == SPLIT_RULES[pre])
+    check({**byte_keys, "pre": pre}, tmp_path, TEXTS if first_of_its_kind else TEXTS[:150])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"add_space_prefix": False}, {"general.name": "Phi3"}, {"add_bos_token": False, "add_eos_token": True}],
+    ids=str,
+)
+@pytest.mark.parametrize("levels", [1, 5, 1_000_000])
+def test_sentence_piece(keys: Keys, levels: int, tmp_path: Path) -> None:
+    """Few levels of score make many ties, and many characters have no token although their pairs do."""
+    rng = random.Random(3)
+    merges = random_merges((text.replace(" ", "▁").replace("\0", "") for text in TEXTS), seed=4)
+    texts = [*"▁aeht\n中", *map("".join, merges)]
+    scores = {text: -float(rng.randrange(levels)) for text in texts if not text.startswith("<")}
+    check(sentence_piece(scores, **SPECIALS, **keys), tmp_path, TEXTS[:500])
+
+
+def test_gemma4(tmp_path: Path) -> None:
+    merges = random_merges((text.replace(" ", "▁").replace("\0", "").replace("<", "") for text in TEXTS), seed=5)
+    check(gemma4(merges[:3000], ["\n\n\n"], controls=["<|tool_response>"], add_bos_token=False), tmp_path)
+
+
+@pytest.mark.parametrize("name", SHARED_NAMES)
+def test_real_vocabulary(name: str, tmp_path: Path) -> None:
+    vocabulary = read_vocabulary(read_header(shared_file(name)).metadata)
+    specials = [text.decode() for text in vocabulary.tokens.take(vocabulary.special_tokens)]
+    assert_same_as_llama_cpp(shared_file(name), generated_texts(1000, seed=6, specials=specials), tmp_path)

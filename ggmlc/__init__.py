@@ -19,13 +19,13 @@ __all__ = ["Artifact", "GgmlcError", "Model", "compile", "export_ir", "inspect",
 
 _HOMES = {
     "Artifact": "artifact.folder",
-    "GgmlcError": "errors",
+    "GgmlcError": "support.errors",
     "Model": "runtime.model",
-    "compile": "api",
-    "export_ir": "api",
-    "inspect": "inspection",
+    "compile": "driver.api",
+    "export_ir": "driver.api",
+    "inspect": "driver.inspection",
     "load": "runtime.model",
-    "verify": "runtime.verification",
+    "verify": "driver.verify.verification",
 }
 
 

@@ -3,20 +3,20 @@
 import gc
 import io
 import os
-import re
 import sys
 import time
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import ggmlc
 from ggmlc.support.errors import GgmlcError, system_errors
-from ggmlc.targets import DEVICE_NAMES, EXPORT_FORMATS, choose
+from ggmlc.targets import DEVICE_NAMES, EXPORT_FORMATS
 from ggmlc.terminal import output
+from ggmlc.terminal.parameters import choice, with_options
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -30,36 +30,10 @@ def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  ggmlc {line}" for line in lines)
 
 
-def _choice(what: str, known: tuple[str, ...], *flags: str, help: str) -> object:
-    def parse(name: str) -> str:
-        try:
-            return choose(name, known, what)
-        except GgmlcError as error:
-            raise typer.BadParameter(str(error)) from None
-
-    return Option(*flags, parser=parse, metavar="|".join(known), autocompletion=lambda: list(known), help=help)
-
-
-def _tokens(help: str) -> object:
-    def parse(text: str) -> int:
-        written = re.fullmatch(r"(\d{1,9}|\d{1,3}(?:,\d{3}){1,2})(k?)", text.strip().lower())
-        if not written or (count := int(written[1].replace(",", "")) * (1024 if written[2] else 1)) < 2:
-            raise typer.BadParameter("Give a count of at least 2 tokens, such as 4096 or 4k.")
-        return count
-
-    return Option(parser=parse, metavar="N", help=help)
-
-
 ModelArgument = Annotated[str, Argument(help="A GGUF file, hf://owner/repo/file.gguf or hf://owner/repo:Q4_K_M.")]
 ArtefactArgument = Annotated[Path, Argument(help="A folder that `compile` or `export-ir` wrote.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of ggmlc.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
-Weights = Annotated[
-    str, _choice("weight mode", ("exact", "int8", "int4"), help="Keep the weights, or requantise them with loss.")
-]
-PrefillChunk = Annotated[int | None, _tokens("Tokens of a prompt that a static graph takes at a time.")]
-Lora = Annotated[str | None, Option(metavar="FILE", help="A LoRA adapter in GGUF form.")]
-ChatTemplate = Annotated[Path | None, Option(metavar="FILE", help="A Jinja chat template, in place of the model's.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -95,33 +69,21 @@ def _root(
     ),
     context_settings={"allow_extra_args": True},
 )
+@with_options
 def compile(
     usage: typer.Context,
     model: ModelArgument,
     target: Annotated[
-        str | None, _choice("target", DEVICE_NAMES, "--target", "-t", help="What it will run on.  [required]")
+        str | None, choice("target", DEVICE_NAMES, "--target", "-t", help="What it will run on.  [required]")
     ] = None,
     folder: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="[default: MODEL-TARGET]")] = None,
     force: Force = False,
-    weights: Weights = "exact",
-    context: Annotated[
-        int | None, _tokens("Tokens of prompt and answer. [default: 2048; ascend 8192; cpu, gpu all]")
-    ] = None,
-    prompt_limit: Annotated[int | None, _tokens("Tokens of the context that a prompt may take.")] = None,
-    prefill_chunk: PrefillChunk = None,
-    lora: Lora = None,
-    chat_template: ChatTemplate = None,
-    platform: Annotated[
-        list[str] | None, Option(metavar="P", help="npu: 3720, 4000, 5010, or a name like lunar-lake. May be repeated.")
-    ] = None,
-    soc: Annotated[str | None, Option(metavar="S", help="qnn, ascend: the chip, like SM8650 or Ascend310P3.")] = None,
-    om: Annotated[Path | None, Option(metavar="FILE", help="ascend: the OM that ATC made of this model.")] = None,
-    share_weights: Annotated[
-        bool,
-        Option("--share-weights", help="qnn: one binary for prefill and decode. It cannot be checked off the device."),
-    ] = False,
+    **options: Any,
 ) -> None:
-    """Compile a model for a device."""
+    """Compile a model for a device.
+
+    The default context is the trained length for cpu and gpu, up to 8192 for ascend, and up to 2048 for the others.
+    """
     if target is None:  # typer's own message would list no names
         usage.fail(f"Say what it will run on: --target {'|'.join(DEVICE_NAMES)}")
     if usage.args:
@@ -131,23 +93,7 @@ def compile(
     from ggmlc.terminal.summaries import print_artifact
 
     with terminal_progress() as progress:
-        artifact = ggmlc.compile(
-            model,
-            target,
-            folder,
-            force=force,
-            weights=weights,
-            context=context,
-            prompt_limit=prompt_limit,
-            prefill_chunk=prefill_chunk,
-            lora=lora,
-            chat_template=chat_template,
-            platform=platform,
-            soc=soc,
-            om=om,
-            share_weights=share_weights,
-            progress=progress,
-        )
+        artifact = ggmlc.compile(model, target, folder, force=force, progress=progress, **options)
     print_artifact(artifact, time.perf_counter() - started)
 
 
@@ -156,39 +102,26 @@ def compile(
         "export-ir model.gguf -o model-ir", "export-ir model.gguf --context 1024", "export-ir model.gguf --format text"
     )
 )
+@with_options
 def export_ir(
     model: ModelArgument,
     path: Annotated[
         Path | None, Option("--output", "-o", help="A folder; for text and dot a file, or else the screen.")
     ] = None,
     force: Force = False,
-    format: Annotated[str, _choice("format", EXPORT_FORMATS, help="What to write.")] = "openvino",
-    stateless: Annotated[bool, Option("--stateless", help="Make the cache inputs and outputs.")] = False,
-    weights: Weights = "exact",
-    context: Annotated[int | None, _tokens("Write static prefill and decode graphs, with a cache this long.")] = None,
-    prefill_chunk: PrefillChunk = None,
-    lora: Lora = None,
-    chat_template: ChatTemplate = None,
+    format: Annotated[str, choice("format", EXPORT_FORMATS, help="What to write.")] = "openvino",
+    **options: Any,
 ) -> None:
-    """Write a model's graph, for no device in particular."""
+    """Write a model's graph, for no device in particular.
+
+    With --context, it writes static graphs for prefill and decoding, whose KV cache has that length.
+    """
     started = time.perf_counter()
     from ggmlc.terminal.progress import terminal_progress
     from ggmlc.terminal.summaries import print_artifact
 
     with terminal_progress() as progress:
-        exported = ggmlc.export_ir(
-            model,
-            path,
-            format=format,
-            force=force,
-            stateless=stateless,
-            weights=weights,
-            context=context,
-            prefill_chunk=prefill_chunk,
-            lora=lora,
-            chat_template=chat_template,
-            progress=progress,
-        )
+        exported = ggmlc.export_ir(model, path, format=format, force=force, progress=progress, **options)
     if not isinstance(exported, str):
         print_artifact(exported, time.perf_counter() - started)
     elif path is None:
@@ -198,24 +131,24 @@ def export_ir(
 @app.command(
     epilog=_examples("inspect model.gguf", "inspect model.gguf --target npu --context 8192", "inspect model-npu --json")
 )
+@with_options
 def inspect(
     path: Annotated[str, Argument(help="A GGUF file, an artefact folder or a .mindir bundle.")],
     json: Json = False,
     tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
     target: Annotated[
-        str | None, _choice("target", DEVICE_NAMES, "--target", "-t", help="Show what it makes of the model.")
+        str | None, choice("target", DEVICE_NAMES, "--target", "-t", help="Show what it makes of the model.")
     ] = None,
-    context: Annotated[int | None, _tokens("Count the memory for a context this long.")] = None,
-    weights: Weights = "exact",
+    **options: Any,
 ) -> None:
     """Describe a model or an artefact, and say whether it compiles."""
-    report = ggmlc.inspect(path, tensors=tensors, target=target, context=context, weights=weights)
+    report = ggmlc.inspect(path, tensors=tensors, target=target, **options)
     if json:
         _print_json(report)
     else:
         from ggmlc.terminal.reports import print_report
 
-        print_report(report, context)
+        print_report(report, options["context"])
 
 
 @app.command(

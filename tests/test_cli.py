@@ -99,7 +99,7 @@ def test_inspect_a_file(case_file):
     assert (treatments["Q4_0"], treatments["Q6_K"]) == ("kept", "widened exactly")
     shown = invoke("inspect", case_file("gemma2"), "--target", "cpu").output
     assert all(
-        word in shown for word in ("gemma2", "byte-level BPE", "of cache", "native", "decomposed", "Expected size")
+        word in shown for word in ("gemma2", "byte-level BPE", "of KV cache", "native", "decomposed", "Expected size")
     )
 
 
@@ -247,7 +247,9 @@ def test_ordinary_mistakes_get_their_next_step(case_file, tmp_path):
 
 
 def test_inspect_counts_memory_for_a_given_context(case_file):
-    assert "of cache for 3,000 tokens" in invoke("inspect", case_file("llama"), "-t", "npu", "--context", 3000).output
+    assert (
+        "of KV cache for 3,000 tokens" in invoke("inspect", case_file("llama"), "-t", "npu", "--context", 3000).output
+    )
     assert ggmlc.inspect(case_file("llama"), target="npu", context=3000).target.context == 3000
 
 

@@ -7,22 +7,41 @@ from pathlib import Path
 import pytest
 
 import ggmlc
+from ggmlc.frontends.models.architectures import ARCHITECTURES
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets import DEVICE_NAMES, get_target
 
 PACKAGE = Path(ggmlc.__file__).parent
-BASICS = {"errors", "checksums", "strings", "units", "options", "child", "once", "samples", "extras"}
+# Every package may also import `support`.
 MAY_IMPORT = {
-    "weights": set(),
-    "ir": {"weights"},
-    "ovir": {"weights"},
-    "artifact": set(),
-    "text": {"ovir", "weights"},
-    "passes": {"ir", "weights"},
-    "frontends": {"ir", "weights", "text"},
-    "targets": {"ir", "weights", "passes", "ovir", "artifact"},
+    "support": [],
+    "weights": [],
+    "ir": ["weights"],
+    "artifact": ["weights"],
+    "formats": ["weights", "artifact.datafile"],
+    "tokenizer": ["formats", "artifact.datafile"],
+    "passes": ["ir", "weights", "artifact.options"],
+    "frontends": ["ir", "weights", "tokenizer.vocabulary"],
+    "frontends.gguf": ["ir", "weights", "tokenizer.vocabulary"],
+    "frontends.models.blocks": [
+        "ir",
+        "weights",
+        "frontends.gguf",
+        *(f"frontends.models.{name}" for name in ("config", "projections", "tracer")),
+    ],
+    "targets": ["ir", "weights", "passes", "formats", "artifact"],
+    "runtime": ["ir", "artifact", "targets", "tokenizer"],
+    "driver": ["ir", "weights", "passes", "artifact", "frontends", "targets", "tokenizer", "runtime"],
+}
+BUILDS_ON = {
+    "openvino": set(),
+    "onnx": set(),
+    "circle": set(),
+    "npu": {"openvino"},
+    "ascend": {"onnx"},
+    "qnn": {"onnx"},
 }
 
 
@@ -34,17 +53,49 @@ def imports(path):
             yield from (alias.name for alias in node.names)
 
 
+def sources(part):
+    return list(PACKAGE.joinpath(*part.split(".")).rglob("*.py"))
+
+
+def own_imports(part):
+    return {
+        name.removeprefix("ggmlc.") for path in sources(part) for name in imports(path) if name.startswith("ggmlc.")
+    }
+
+
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports_point_one_way(part):
-    names = {name for path in (PACKAGE / part).rglob("*.py") for name in imports(path) if name.startswith("ggmlc.")}
-    assert {name.split(".")[1] for name in names} <= {part, "__version__", *BASICS, *MAY_IMPORT[part]}
+    allowed = tuple(f"{name}." for name in (part, "support", "__version__", *MAY_IMPORT[part]))
+    assert sources(part)
+    assert {name for name in own_imports(part) if not f"{name}.".startswith(allowed)} == set()
+
+
+@pytest.mark.parametrize("target", BUILDS_ON)
+def test_a_target_imports_only_the_one_that_it_builds_on(target):
+    others = {name.split(".")[1] for name in own_imports(f"targets.{target}") if name.startswith("targets.")}
+    assert (others & BUILDS_ON.keys()) - {target} == BUILDS_ON[target]
+
+
+def test_every_module_has_its_package_and_the_tests_mirror_them():
+    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py", "cli.py"}
+    packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+    assert packages - {"terminal"} <= MAY_IMPORT.keys()
+    assert {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")} <= packages
+
+
+@pytest.mark.parametrize("part", ["ir", "weights", "passes", "formats", "targets"])
+def test_nothing_below_the_driver_names_logits_a_gguf_key_or_an_architecture(part):
+    nodes = (node for path in sources(part) for node in ast.walk(ast.parse(path.read_bytes())))
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    assert not texts & {"logits", *ARCHITECTURES}
+    assert not [text for text in texts if text.startswith(("blk.", "general.", "attention.", "rope."))]
 
 
 def test_only_one_module_imports_openvino():
     importers = {
         path.name for path in PACKAGE.rglob("*.py") if any(name.startswith("openvino") for name in imports(path))
     }
-    assert importers == {"library.py"}
+    assert importers == {"openvino_library.py"}
 
 
 @pytest.mark.parametrize("name", [*DEVICE_NAMES, "openvino", "onnx"])

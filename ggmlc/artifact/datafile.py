@@ -14,7 +14,7 @@ from ggmlc.artifact.checksums import Checksum, Piece
 from ggmlc.weights.form import Part
 from ggmlc.weights.weight import Plane, Weight
 
-Advance = Callable[[int], object]  # told of each further count of bytes written
+Advance = Callable[[int], object]  # is called with the size of each piece that has been written
 _Job = tuple[Weight, tuple[int, int]]
 
 _MAX_THREADS = 8  # each holds up to some 25 MB, and more would only wait for the interpreter's lock
@@ -35,7 +35,7 @@ class DataFile:
         self._planes: dict[Weight, dict[Part, Extent]] = {}
 
     def place(self, plane: Plane) -> Extent:
-        """Reserve room for a plane, once however often it is asked for."""
+        """Reserve room for a plane. Placing it again returns the same extent."""
         extents = self._planes.setdefault(plane.weight, {})
         if plane.part not in extents:
             extents[plane.part] = self._reserve(plane.size)
@@ -60,7 +60,7 @@ class DataFile:
         backlog, turn = deque(self._literals), Lock()
 
         def flush(wait: bool) -> None:
-            """One thread at a time writes, for the others too, which go on decoding unless too much is waiting."""
+            """One thread at a time writes everyone's pieces. The others go on decoding, unless too much is waiting."""
             if turn.acquire(wait):
                 try:
                     while backlog:
@@ -79,7 +79,7 @@ class DataFile:
                     pieces.append(Piece.of(*ready))
                 flush(wait=len(backlog) > _MAX_BACKLOG)
 
-        # Once glibc has freed a block this large it keeps smaller ones, and does not fault each piece in anew.
+        # After freeing a block this large, glibc reuses smaller ones instead of mapping new pages for each.
         np.empty(_LARGE_BLOCK, np.uint8)
         count = min(os.cpu_count() or 1, _MAX_THREADS)
         with path.open("wb") as file, ThreadPoolExecutor(count) as pool:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -55,7 +55,7 @@ class Port(Struct, frozen=True):
 
 class Interface(Struct, frozen=True):
     inputs: list[Port]
-    outputs: list[Port]
+    outputs: Annotated[list[Port], Meta(min_length=1)]  # the model's result, then any states
     state: list[Port]
 
 
@@ -69,13 +69,29 @@ class CacheEntry(Struct, frozen=True, omit_defaults=True):
     parts: dict[str, Size] = {}  # where it stacks several layers' caches: the name and the heads of each
 
 
+class RecurrentEntry(Struct, frozen=True):
+    """An input of recurrent state, and the output that replaces it."""
+
+    input: str
+    output: str
+    shape: Annotated[list[Size], Meta(max_length=3)]  # without the batch axis
+
+
 class HostCache(Struct, frozen=True):
-    """How to feed a graph whose cache the host keeps."""
+    """How to feed a graph whose state the host keeps."""
 
     length: Size | None  # None where the graph takes a cache of any length
     entries: list[CacheEntry]
     masks: dict[str, Size | None]  # the window of each mask input
     takes_positions: bool
+    recurrent: list[RecurrentEntry] = []
+
+
+class Result(NamedTuple):
+    """The output that has a vector for each token."""
+
+    name: str
+    width: int
 
 
 class Defect(Struct, frozen=True):
@@ -89,6 +105,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     ggmlc: str
     target: str
+    task: str = "generate"
     source: Source
     lora: Source | None
     model: Model
@@ -104,6 +121,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     not_checked: list[str]
     defects: list[Defect] = []
     files: dict[str, Checksum]
+
+    @property
+    def result(self) -> Result:
+        return Result(self.interface.outputs[0].name, self.model.vocabulary)
 
     def save(self, folder: Path) -> None:
         (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
@@ -122,5 +143,5 @@ def parse_manifest(data: bytes) -> Manifest:
         raise DamagedArtifactError(f"{MANIFEST} is damaged: {quoted(str(error), 200)}.") from None
     for name in manifest.files:
         if not _FILE_NAME.fullmatch(name):
-            raise DamagedArtifactError(f"{MANIFEST} lists {quoted(name)}, which is no file of an artefact.")
+            raise DamagedArtifactError(f"{MANIFEST} lists {quoted(name)}, which is not a plain file name.")
     return manifest

@@ -1,6 +1,7 @@
 """Output is made in a hidden folder beside its destination, and renamed into place when it is whole.
 
-That folder holds `lock` while its process lives, `new`, and for an instant `old`: the artefact being replaced.
+The hidden folder holds the output as `new`, and a `lock` that lasts as long as its process. For an instant it also
+holds `old`, the artefact that is being replaced.
 """
 
 import os
@@ -24,7 +25,7 @@ _SPARE_ROOM = 32 << 20  # for the tokenizer and the graph
 
 @contextmanager
 def staged(destination: Path, require_replaceable: Callable[[Path], None], size: int = 0) -> Iterator[Path]:
-    """Yields the path to create. `require_replaceable` judges a destination that exists, before and after the work."""
+    """Yields the path to create. If the destination exists, `require_replaceable` checks it before and after."""
     destination = destination.resolve()
     absent_parents = [parent for parent in destination.parents if not parent.exists()]
     work = destination.with_name(_prefix(destination) + os.urandom(_SUFFIX_DIGITS // 2).hex())
@@ -62,7 +63,7 @@ def staged(destination: Path, require_replaceable: Callable[[Path], None], size:
 
 
 def _clear_leftovers(destination: Path, keep: Path | None = None) -> bool:
-    """Undo what killed processes left. False if a live one is at work on this destination."""
+    """Clean up after killed processes. Returns False if a live process is writing to this destination."""
     prefix, alone = _prefix(destination), True
     for work in destination.parent.iterdir():
         if work != keep and work.name[:-_SUFFIX_DIGITS] == prefix:
@@ -93,7 +94,7 @@ def require_own_artifact(folder: Path, force: bool) -> None:
     try:
         files = read_manifest(folder).files
     except GgmlcError:
-        raise GgmlcError(f"{name} exists, and is no artefact that this ggmlc made.", elsewhere) from None
+        raise GgmlcError(f"{name} exists, and is not an artefact that this ggmlc made.", elsewhere) from None
     own = {MANIFEST, *files, *(str(Path(file).parent) for file in files)}
     if foreign := sorted({path.relative_to(folder).as_posix() for path in folder.rglob("*")} - own):
         raise GgmlcError(f"{name} holds {quoted(foreign[0])}, which ggmlc did not put there.", move_out)

@@ -1,6 +1,5 @@
 """From a GGUF file to an artefact folder."""
 
-import json
 import shutil
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +15,11 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import FORMAT, MANIFEST, Manifest
 from ggmlc.artifact.options import Options
 from ggmlc.artifact.staging import require_own_artifact, staged
+from ggmlc.driver.dumps import dump_into
 from ggmlc.driver.planning import Planner
 from ggmlc.driver.provenance import moved_source, record_source
 from ggmlc.driver.source import SourceModel
+from ggmlc.driver.tasks import task_of
 from ggmlc.frontends.gguf.model_file import ModelFile, model_stem
 from ggmlc.runtime.template_trial import template_fault
 from ggmlc.targets.base import Progress, Target
@@ -43,7 +44,7 @@ def build(
     try_template: bool,
     progress: Progress,
 ) -> Artifact:
-    planner = Planner(source.graph, source.config.architecture.stream_divisor, target, options, source.limits)
+    planner = Planner(source, target, options, observe=dump_into(Path(options.dump_ir)) if options.dump_ir else None)
     plan = planner.plan  # before calibration, so that a refusal need not wait for it
     room = plan.size + target.scratch_size(plan.size, options)
     with staged(output, partial(require_own_artifact, force=force), room) as folder, ThreadPoolExecutor(1) as pool:
@@ -51,7 +52,7 @@ def build(
             progress.note(note)
         folder.mkdir()
         save_tokenizer(source.vocabulary, folder, source.limits.context)
-        _save_config(source, folder)
+        task_of(source).save_config(source, folder)
         trial = pool.submit(template_fault, folder) if try_template else None
         if options.weights == "int4":
             from ggmlc.runtime.tokenizer import Tokenizer
@@ -63,10 +64,11 @@ def build(
         manifest = Manifest(
             ggmlc=__version__,
             target=target.name,
+            task=source.program.task,
             source=record_source(source.file, output),
             lora=record_source(source.lora, output) if source.lora else None,
             model=source.describe(),
-            options=_portable(options),
+            options=options.without_paths(),
             limits=source.limits,
             weights=planner.describe_weights(),
             stream_divisor=planner.stream_divisor,
@@ -80,9 +82,9 @@ def build(
         )
         manifest.save(folder)
     notes = [f"The chat template does not run. {fault} {TEMPLATE_ADVICE}"] if fault else []
-    notes += filter(None, [*source.notes, planner.speed_note()])
+    notes += filter(None, [*source.traced.notes, planner.speed_note()])
     if (options.prompt_limit or 0) > source.limits.context:
-        notes.append(f"The context holds a prompt to {source.limits.context:,} tokens. For more, raise --context too.")
+        notes.append(f"The context limits a prompt to {source.limits.context:,} tokens. For more, raise --context too.")
     return Artifact(output, manifest, (*written.notes, *notes))
 
 
@@ -93,8 +95,7 @@ def finish(
     manifest = artifact.manifest
     artifact.require_intact()
     in_place = output.resolve() == artifact.path.resolve()
-    given = {name: getattr(options, name) for name in options.chosen()}
-    options = msgspec.structs.replace(_portable(manifest.options), **{"platform": None} | given)
+    options = msgspec.structs.replace(manifest.options.without_paths(), **{"platform": None} | options.chosen())
     target.require_ready(options)
     room = (0 if in_place else artifact.size) + target.scratch_size(artifact.size, options)
     with staged(output, partial(require_own_artifact, force=force or in_place), room) as folder:
@@ -107,7 +108,7 @@ def finish(
             format=FORMAT,
             source=moved_source(manifest.source, artifact.path, output),
             lora=moved_source(manifest.lora, artifact.path, output) if manifest.lora else None,
-            options=_portable(options),
+            options=options.without_paths(),
             details=dict(written.details),
             checked=[_CHECKED, *written.checked],
             not_checked=[_NOT_CHECKED, *written.not_checked],
@@ -115,26 +116,6 @@ def finish(
         )
         manifest.save(folder)
     return Artifact(output, manifest, tuple(written.notes))
-
-
-def _portable(options: Options) -> Options:
-    """Without paths, which mean nothing elsewhere and which an artefact must not be able to make us read."""
-    return msgspec.structs.replace(options, om=None)
-
-
-def _save_config(source: SourceModel, folder: Path) -> None:
-    config = {
-        # Model Server knows a text generator by the ending of this name.
-        "architectures": [source.config.name.title().replace("-", "") + "ForCausalLM"],
-        "model_type": source.config.name,
-        "vocab_size": source.vocabulary.size,
-        "hidden_size": source.config.width,
-        "num_hidden_layers": len(source.config.layers),
-        "num_attention_heads": source.config.layers[0].heads,
-        "num_key_value_heads": source.config.layers[0].cached_heads,
-        "max_position_embeddings": source.limits.context,
-    }
-    (folder / "config.json").write_bytes(json.dumps(config, indent=2).encode() + b"\n")
 
 
 def _checksums(folder: Path, known: Mapping[str, Checksum]) -> dict[str, Checksum]:

@@ -3,36 +3,34 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Manifest
-from ggmlc.artifact.options import Options, WeightMode
-from ggmlc.driver.api import weight_mode
+from ggmlc.artifact.options import WEIGHT_MODES, Options
 from ggmlc.driver.planning import Planner
-from ggmlc.driver.source import model_name, parameter_count, require_token_count, require_trained_for
+from ggmlc.driver.source import SourceModel, StrPath
+from ggmlc.driver.tasks import task_of
 from ggmlc.frontends.gguf.hub import local_path
 from ggmlc.frontends.gguf.model_file import ModelFile, open_model
-from ggmlc.frontends.gguf.vocabulary import read_vocabulary
-from ggmlc.frontends.models.blocks.rotary import longrope_note
-from ggmlc.frontends.models.config import read_config
-from ggmlc.frontends.models.decoder import trace
 from ggmlc.ir.graph import Graph
-from ggmlc.ir.types import BATCH, PAST, bind
+from ggmlc.ir.node import Result
+from ggmlc.ir.program import Program
+from ggmlc.ir.state import KVCache, RecurrentState, State
+from ggmlc.support.choices import choose
 from ggmlc.support.errors import DamagedModelError, GgmlcError, system_errors
-from ggmlc.targets import DEVICE_NAMES, choose, get_target
+from ggmlc.targets import DEVICE_NAMES, get_target
 from ggmlc.targets.base import Target
 from ggmlc.targets.estimate import Estimate
+from ggmlc.tokenizer.vocabulary import Vocabulary
 from ggmlc.weights.loss import LossyWeight
-from ggmlc.weights.weight import StoredWeight
 
 _T = TypeVar("_T")
 _CACHE_ELEMENT_SIZE = 2
-_KEPT_WITHIN = 1.2  # times a tensor's size in the file
+_KEPT_WITHIN = 1.2  # times a tensor's size in the file, which allows for unpacking its scales
 
 
 class TypeShare(Struct):
@@ -126,23 +124,21 @@ class ArtifactReport(Struct, tag="artifact", tag_field="kind"):
 
 @system_errors()
 def inspect(
-    path: str | PathLike[str],
-    *,
-    tensors: bool = False,
-    target: str | None = None,
-    context: int | None = None,
-    weights: str = "exact",
+    path: StrPath, *, tensors: bool = False, target: str | None = None, **options: Any
 ) -> FileReport | ArtifactReport:
-    """Describe a GGUF file or an artefact. A sound file that cannot be compiled is described too, with the reasons."""
+    """Describe a GGUF file or an artefact. If a valid file cannot be compiled, the report says why.
+
+    `options` are `context` and `weights`.
+    """
     chosen = get_target(choose(target, DEVICE_NAMES, "target")) if target else None
-    options, location = Options(weight_mode(weights), context), local_path(path)
+    parsed, location = Options.of_call("inspect", options), local_path(path)
     if location.is_dir() or location.suffix == ".mindir":
-        if chosen or tensors or options.chosen():
+        if chosen or tensors or parsed.chosen():
             raise GgmlcError(
                 "--target, --context, --weights and --tensors apply to a GGUF file.", "Leave them out for an artefact."
             )
         return _inspect_artifact(location)
-    return _inspect_file(open_model(location), tensors, chosen, options)
+    return _inspect_file(open_model(location), tensors, chosen, parsed)
 
 
 def _inspect_artifact(path: Path) -> ArtifactReport:
@@ -155,86 +151,85 @@ def _inspect_artifact(path: Path) -> ArtifactReport:
     return ArtifactReport(artifact.manifest, artifact.size, target.describe(path), target.estimates(artifact))
 
 
-def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None, options: Options) -> FileReport:
-    blockers: list[str] = []
+class _Attempts:
+    """Runs steps that may refuse a valid file, and collects their reasons."""
 
-    def attempt(step: Callable[[], _T]) -> _T | None:
+    def __init__(self) -> None:
+        self.blockers: list[str] = []
+
+    def __call__(self, step: Callable[[], _T]) -> _T | None:
         try:
             return step()
         except DamagedModelError:
             raise
         except GgmlcError as error:
-            blockers.append(str(error))
+            self.blockers.append(str(error))
             return None
 
-    config = attempt(lambda: read_config(file))
-    graph = attempt(lambda: trace(file)) if config else None
-    vocabulary = (
-        attempt(lambda: read_vocabulary(file.metadata)) if config or "tokenizer.ggml.model" in file.metadata else None
-    )
-    if graph and vocabulary:
-        require_token_count(file, graph, vocabulary)
+
+def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None, options: Options) -> FileReport:
+    attempt, planned_for = _Attempts(), target or get_target("cpu")
+    source = SourceModel.for_target(file, planned_for, options)
+    config = attempt(lambda: source.config)
+    limits = config and source.limits  # a context that is too long is the caller's error, and no fault of the file
+    traced = limits and attempt(lambda: source.traced)
+    vocabulary = attempt(lambda: source.vocabulary) if config or "tokenizer.ggml.model" in file.metadata else None
+    if traced and vocabulary:
+        task_of(source).check(source)
     memory, report, notes = None, None, []
-    if config and graph:
-        require_trained_for(file, config, options.context)
-        chosen = target or get_target("cpu")
-        limits = chosen.limits(options, config.trained_context)
-        planner = Planner(graph, config.architecture.stream_divisor, chosen, options, limits)
-        plan, (per_token, fixed) = attempt(lambda: planner.plan), _cache_sizes(graph)
-        if plan:
-            memory = Memory(plan.size, per_token, fixed)
-            notes = list(
-                filter(None, [planner.growth_note(file.size), longrope_note(config, file.tensors, limits.context)])
-            )
-        if target:
-            planners = {
-                mode: planner if mode == options.weights else planner.in_mode(mode) for mode in get_args(WeightMode)
-            }
-            cache = fixed + per_token * limits.context
-            modes = [
-                ModeReport(
-                    mode,
-                    each.exact,
-                    each.plan.size,
-                    each.memory + cache,
-                    {name: round(ms, 3) for name, ms in each.token_ms.items()},
-                )
-                for mode, each in planners.items()
-                if plan
-            ]
-            weights = _weight_support(planner) if plan else []
-            report = TargetReport(
-                target.name, limits.context, _op_support(graph, target), weights, plan.size if plan else None, modes
-            )
+    if traced:
+        planner = Planner(source, planned_for, options)
+        if plan := attempt(lambda: planner.plan):
+            memory = Memory(plan.size, *_state_sizes(source.program.main))
+            notes = [*filter(None, [planner.growth_note(file.size)]), *traced.notes]
+        report = _target_report(source, target, options, planner, memory) if target else None
     return FileReport(
-        model_name(file),
+        source.name,
         file.metadata.text("general.architecture"),
         file.version,
         len(file.paths),
         file.size,
-        parameter_count(file),
-        len(config.layers) if config else None,
+        source.parameters,
+        config.layers if config else None,
         config.trained_context if config else None,
         _type_shares(file),
-        TokenizerReport(vocabulary.description, vocabulary.size, vocabulary.stop_tokens, bool(vocabulary.chat_template))
-        if vocabulary
-        else None,
+        _tokenizer_report(vocabulary) if vocabulary else None,
         memory,
         report,
-        blockers,
+        attempt.blockers,
         notes,
         [Tensor(t.name, t.type_name, t.shape, t.size) for t in file.tensors.values()] if list_tensors else None,
     )
 
 
-def _cache_sizes(graph: Graph) -> tuple[int, int]:
-    """The bytes that each token adds to the state, and the bytes that it has at any length."""
+def _tokenizer_report(vocabulary: Vocabulary) -> TokenizerReport:
+    return TokenizerReport(
+        vocabulary.description, vocabulary.size, vocabulary.stop_tokens, bool(vocabulary.chat_template)
+    )
 
-    def size_at(past: int) -> int:
-        shapes = (bind(graph.inputs[name].shape, {BATCH: 1, PAST: past}) for name in graph.carried)
+
+def _target_report(
+    source: SourceModel, target: Target, options: Options, planner: Planner, memory: Memory | None
+) -> TargetReport:
+    context, ops = source.limits.context, _op_support(source.program, target)
+    if memory is None:
+        return TargetReport(target.name, context, ops, [], None, [])
+    modes, state = [], memory.recurrent_state + memory.cache_per_token * context
+    for mode in WEIGHT_MODES:
+        each = planner if mode == options.weights else planner.in_mode(mode)
+        speeds = {platform: round(ms, 3) for platform, ms in each.token_ms.items()}
+        modes.append(ModeReport(mode, each.exact, each.plan.size, each.memory + state, speeds))
+    return TargetReport(target.name, context, ops, _weight_support(planner), memory.weights, modes)
+
+
+def _state_sizes(graph: Graph) -> tuple[int, int]:
+    """The bytes that each token adds to the KV cache, and the bytes of the recurrent state."""
+
+    def size(kind: type[State]) -> int:
+        shapes = (graph.inputs[state.input].shape for state in graph.states if isinstance(state, kind))
         return _CACHE_ELEMENT_SIZE * sum(math.prod(n for n in shape if isinstance(n, int)) for shape in shapes)
 
-    return size_at(1) - size_at(0), size_at(0)
+    return size(KVCache), size(RecurrentState)
 
 
 def _type_shares(file: ModelFile) -> list[TypeShare]:
@@ -248,18 +243,19 @@ def _type_shares(file: ModelFile) -> list[TypeShare]:
 def _weight_support(planner: Planner) -> list[WeightSupport]:
     rows = set()
     for weight, layout in planner.layouts.items():
-        source = weight.base if isinstance(weight, LossyWeight) else weight
-        if isinstance(source, StoredWeight):
-            grew = layout.size > _KEPT_WITHIN * source.rows * source.format.row_size(source.columns)
-            lossy = layout.lossy or source is not weight
+        if format := weight.file_format:
+            grew = layout.size > min(weight.size, _KEPT_WITHIN * weight.rows * format.row_size(weight.columns))
+            lossy = layout.lossy or isinstance(weight, LossyWeight)
             treatment = "converted with loss" if lossy else "widened exactly" if grew else "kept"
-            rows.add((source.format.name, treatment, layout.form))
+            rows.add((format.name, treatment, layout.form))
     return [WeightSupport(*row) for row in sorted(rows)]
 
 
-def _op_support(graph: Graph, target: Target) -> list[OpSupport]:
+def _op_support(program: Program, target: Target) -> list[OpSupport]:
     rows: dict[tuple[str, str], OpSupport] = {}
-    for node in graph.nodes:
+    for node in program.nodes:
+        if isinstance(node, Result):
+            continue
         entry = target.table.entry(node)
         conditions = [condition.text for condition in entry.conditions]
         row = OpSupport(node.kind_name, 0, entry.support.value, entry.how, entry.inputs, entry.parameters, conditions)

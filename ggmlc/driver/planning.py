@@ -1,4 +1,4 @@
-"""From a traced graph to a target's plan: the passes that every target shares, and the choice of layouts."""
+"""From a traced program to a target's plan: the passes that every target shares, and the choice of layouts."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,16 +6,17 @@ from functools import cached_property, partial
 
 from msgspec.structs import replace
 
-from ggmlc.artifact.manifest import Limits, Weights
+from ggmlc.artifact.manifest import Weights
 from ggmlc.artifact.options import Options, WeightMode
 from ggmlc.driver import samples
-from ggmlc.ir.graph import Graph
-from ggmlc.passes import Pass, run_passes
+from ggmlc.driver.source import SourceModel
+from ggmlc.ir.program import Program
+from ggmlc.passes import Observer, Pass, run_passes
 from ggmlc.passes.float16 import STREAM_DIVISOR, shrink_stream
 from ggmlc.passes.layout import apply_layouts, choose_layouts
 from ggmlc.passes.requantize import calibrate, requantize
 from ggmlc.support.units import byte_size
-from ggmlc.targets.base import Plan, Target
+from ggmlc.targets.base import Job, Plan, Target
 from ggmlc.weights.loss import relative_error
 
 Encode = Callable[[str], list[int]]
@@ -24,42 +25,46 @@ _NOTABLE_GROWTH = 1.5
 _NOTABLE_SPEEDUP = 1.5
 
 
-def as_compiled(graph: Graph, weights: WeightMode, divisor: int, encode: Encode | None) -> Graph:
-    """The graph with the numbers that its artefact computes. Without `encode`, lossy weights are not calibrated."""
+def numeric_passes(program: Program, weights: WeightMode, divisor: int, encode: Encode | None) -> list[Pass]:
+    """The passes that change the numbers in a program. Without `encode`, lossy weights are not calibrated."""
     passes: list[Pass] = []
     if weights != "exact":
-        importance = calibrate(graph, encode(samples.CALIBRATION)) if encode and weights == "int4" else {}
+        importance = calibrate(program.main, encode(samples.CALIBRATION)) if encode and weights == "int4" else {}
         passes.append(partial(requantize, mode=weights, importance=importance))
     if divisor > 1:
         passes.append(partial(shrink_stream, divisor=divisor))
-    return run_passes(graph, *passes)
+    return passes
 
 
 class Planner:
-    """What a target makes of a model under some options. Calibration changes values, and no size or layout."""
+    """What a target makes of a model under some options. Calibration changes values, but no size or layout."""
 
     def __init__(
         self,
-        traced: Graph,
-        divisor: int,
+        source: SourceModel,
         target: Target,
         options: Options,
-        limits: Limits,
         encode: Encode | None = None,
+        observe: Observer | None = None,
     ) -> None:
-        self._traced, self._target, self._options, self._limits = traced, target, options, limits
+        self._source, self._target, self._options, self._observe = source, target, options, observe
+        program, divisor = source.program, source.traced.stream_divisor
         self.stream_divisor = max(divisor, STREAM_DIVISOR if target.computes_in_float16 else 1)
-        graph = as_compiled(traced, options.weights, self.stream_divisor, encode)
-        self.layouts = choose_layouts(graph, partial(target.layouts, options=options))
-        self._graph = run_passes(graph, partial(apply_layouts, layouts=self.layouts))
+        if observe:
+            observe("traced", program)
+        program = run_passes(program, numeric_passes(program, options.weights, self.stream_divisor, encode), observe)
+        self.layouts = choose_layouts(program, partial(target.layouts, options=options))
+        self._program = run_passes(program, [partial(apply_layouts, layouts=self.layouts)], observe)
 
     @cached_property
     def plan(self) -> Plan:
-        return self._target.plan(self._graph, self._options, self._limits)
+        options, limits = self._options, self._source.limits
+        legal = run_passes(self._program, self._target.passes(options, limits), self._observe)
+        return self._target.plan(Job(options, limits, self._program, legal))
 
     @cached_property
     def token_ms(self) -> dict[str, float]:
-        return self._target.token_ms(self._graph, self._options, self._limits)
+        return self._target.token_ms(self._program, self._options, self._source.limits)
 
     @property
     def memory(self) -> int:
@@ -67,8 +72,7 @@ class Planner:
         return self.plan.size + sum(layout.scratch for layout in self.layouts.values())
 
     def in_mode(self, weights: WeightMode, encode: Encode | None = None) -> "Planner":
-        options = replace(self._options, weights=weights)
-        return Planner(self._traced, self.stream_divisor, self._target, options, self._limits, encode)
+        return Planner(self._source, self._target, replace(self._options, weights=weights), encode)
 
     @property
     def exact(self) -> bool:
@@ -90,7 +94,7 @@ class Planner:
     def growth_note(self, file_size: int) -> str | None:
         if self.plan.size < _NOTABLE_GROWTH * file_size:
             return None
-        reason = "has no form as small as the file's that keeps their values"
+        reason = "has no smaller form that keeps their values"
         if self.token_ms:
             reason += " and runs as fast"
         return f"The weights grow from {byte_size(file_size)} to {byte_size(self.plan.size)}: the target {reason}."

@@ -1,72 +1,86 @@
-"""A model as the compiler takes it in: its files, its graph and its vocabulary, checked against each other."""
+"""A model as the compiler reads it. Each part is read when it is first needed, so `inspect` can try each by itself."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
 
 from ggmlc.artifact.manifest import Limits, Model
 from ggmlc.artifact.options import Options
-from ggmlc.frontends.gguf.model_file import ModelFile
+from ggmlc.frontends.gguf.hub import local_path
+from ggmlc.frontends.gguf.model_file import ModelFile, open_model
 from ggmlc.frontends.gguf.vocabulary import read_vocabulary
-from ggmlc.frontends.models.blocks.rotary import longrope_note
-from ggmlc.frontends.models.config import Config, read_config
-from ggmlc.frontends.models.decoder import trace
-from ggmlc.ir.graph import LOGITS, Graph
-from ggmlc.support.errors import DamagedModelError, GgmlcError
+from ggmlc.frontends.models.config import Config
+from ggmlc.frontends.tracing import Traced, read_config, trace
+from ggmlc.ir.program import Program
+from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.base import Target
+from ggmlc.tokenizer.chat_template import read_template
 from ggmlc.tokenizer.vocabulary import Vocabulary
+
+StrPath: TypeAlias = str | PathLike[str]
+
+
+def open_file(model: StrPath) -> ModelFile:
+    return open_model(local_path(model))
 
 
 @dataclass(frozen=True)
 class SourceModel:
     file: ModelFile
     lora: ModelFile | None
-    config: Config
-    limits: Limits
-    graph: Graph
-    vocabulary: Vocabulary
+    choose_limits: Callable[[int], Limits]  # given the length that the model was trained on
+    chat_template: Path | None = None
 
     @classmethod
-    def read(cls, file: ModelFile, lora: ModelFile | None, target: Target, options: Options) -> "SourceModel":
-        config = read_config(file)
-        require_trained_for(file, config, options.context)
-        limits = target.limits(options, config.trained_context)
-        graph, vocabulary = trace(file, limits.context, lora), read_vocabulary(file.metadata)
-        require_token_count(file, graph, vocabulary)
-        return cls(file, lora, config, limits, graph, vocabulary)
+    def for_target(cls, file: ModelFile, target: Target, options: Options) -> "SourceModel":
+        lora = open_file(options.lora) if options.lora else None
+        template = Path(options.chat_template) if options.chat_template else None
+        return cls(file, lora, partial(_limits, file, target, options), template)
+
+    @cached_property
+    def config(self) -> Config:
+        return read_config(self.file)
+
+    @cached_property
+    def limits(self) -> Limits:
+        return self.choose_limits(self.config.trained_context)
+
+    @cached_property
+    def traced(self) -> Traced:
+        return trace(self.file, self.config, self.limits.context, self.lora)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        own = read_vocabulary(self.file.metadata)
+        return replace(own, chat_template=read_template(self.chat_template)) if self.chat_template else own
 
     @property
-    def notes(self) -> list[str]:
-        """What the user should know about how the file was read."""
-        return [note for note in [longrope_note(self.config, self.file.tensors, self.limits.context)] if note]
+    def program(self) -> Program:
+        return self.traced.program
+
+    @property
+    def name(self) -> str:
+        return self.file.metadata.text("general.name", self.file.paths[0].stem)[:200]
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.file.tensors.values())
 
     def describe(self) -> Model:
         config = self.config
         return Model(
-            model_name(self.file),
-            config.name,
-            parameter_count(self.file),
-            self.vocabulary.size,
-            len(config.layers),
-            config.trained_context,
+            self.name, config.architecture, self.parameters, self.vocabulary.size, config.layers, config.trained_context
         )
 
 
-def require_trained_for(file: ModelFile, config: Config, context: int | None) -> None:
-    if context and context > config.trained_context:
+def _limits(file: ModelFile, target: Target, options: Options, trained_context: int) -> Limits:
+    if options.context and options.context > trained_context:
         raise GgmlcError(
-            f"{file.name} was trained on {config.trained_context:,} tokens, and would answer badly past them.",
-            f"Give a --context of at most {config.trained_context}.",
+            f"{file.name} was trained on {trained_context:,} tokens, and would answer badly past them.",
+            f"Give a --context of at most {trained_context}.",
         )
-
-
-def require_token_count(file: ModelFile, graph: Graph, vocabulary: Vocabulary) -> None:
-    if (rows := graph.outputs[LOGITS].width) != vocabulary.size:
-        raise DamagedModelError(f"{file.name} has {vocabulary.size:,} tokens, but embeddings for {rows:,}.")
-
-
-def model_name(file: ModelFile) -> str:
-    return file.metadata.text("general.name", file.paths[0].stem)[:200]
-
-
-def parameter_count(file: ModelFile) -> int:
-    return sum(math.prod(tensor.shape) for tensor in file.tensors.values())
+    return target.limits(options, trained_context)

@@ -1,1 +1,1 @@
-"""From a GGUF file to an IR graph and a vocabulary."""
+"""Reads a GGUF file, and makes a program and a vocabulary of it."""

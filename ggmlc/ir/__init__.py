@@ -1,1 +1,1 @@
-"""A small, immutable, high-level graph of a decoder, and its meaning in numpy."""
+"""A small, immutable, high-level representation of a model, and its meaning in numpy."""

@@ -37,7 +37,7 @@ def interpret(
 def first_feeds(graph: Graph, ids: Array) -> dict[str, Array]:
     """What a traced graph takes for [batch, tokens] ids at the start of a text."""
     feeds = {IDS: ids, PRESENT: np.ones_like(ids), POSITIONS: np.broadcast_to(np.arange(ids.shape[1]), ids.shape)}
-    for name in graph.carried:
-        shape = bind(graph.inputs[name].shape, {BATCH: len(ids), PAST: 0})
-        feeds[name] = np.zeros([length for length in shape if isinstance(length, int)], np.float32)
+    for state in graph.states:
+        shape = bind(graph.inputs[state.input].shape, {BATCH: len(ids), PAST: 0})
+        feeds[state.input] = np.zeros([length for length in shape if isinstance(length, int)], np.float32)
     return feeds

@@ -1,4 +1,4 @@
-"""What all ops share. An op is its own result, so a graph is just ops that refer to earlier ops."""
+"""The base classes of ops. An op also stands for its value, so ops refer directly to their operands."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
+import numpy as np
 from numpy.typing import NDArray
 
-from ggmlc.ir.types import IRError, Kind, Shape, TensorType
+from ggmlc.ir.types import IRError, Kind, Shape, TensorType, TupleType, require
 
 Array: TypeAlias = NDArray[Any]
 Values: TypeAlias = Callable[["Op"], Array]
@@ -25,12 +26,17 @@ class Op(_Record, ABC):
     """A subclass declares its inputs and attributes as fields, its shape rule as `infer`, its meaning as `evaluate`."""
 
     type: TensorType = field(init=False)
-    operands: dict[str, "Op"] = field(init=False)  # the fields that hold ops
+    operands: dict[str, "Op"] = field(init=False)  # by field; a tuple of ops gives `parts[0]`, `parts[1]` and so on
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __post_init__(self) -> None:
-        operands = {name: value for name, value in vars(self).items() if isinstance(value, Op)}
+        operands: dict[str, Op] = {}
+        for name, value in vars(self).items():
+            if _is_op_tuple(value):
+                operands |= {f"{name}[{index}]": operand for index, operand in enumerate(value)}
+            elif isinstance(value, Op):
+                operands[name] = value
         object.__setattr__(self, "operands", operands)
         try:
             object.__setattr__(self, "type", self.infer())
@@ -51,7 +57,8 @@ class Op(_Record, ABC):
     @property
     def attributes(self) -> dict[str, Any]:
         """The fields that do not hold ops."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.init and f.name not in self.operands}
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.init and f.name not in self.operands}
+        return {name: value for name, value in values.items() if not _is_op_tuple(value)}
 
     @property
     def shape(self) -> Shape:
@@ -79,4 +86,48 @@ class Op(_Record, ABC):
 
     def with_operands(self, new: Callable[["Op"], "Op"]) -> Self:
         operands: dict[str, Any] = {name: new(operand) for name, operand in self.operands.items()}
-        return self if operands == self.operands else replace(self, **operands)
+        if operands == self.operands:
+            return self
+        for name, value in vars(self).items():
+            if _is_op_tuple(value):
+                operands[name] = tuple(operands.pop(f"{name}[{index}]") for index in range(len(value)))
+        return replace(self, **operands)
+
+
+def _is_op_tuple(value: object) -> bool:
+    return type(value) is tuple and bool(value) and isinstance(value[0], Op)
+
+
+class MultiOp(Op):
+    """An op with several results. Its own value is their tuple, and other ops use it through `results`."""
+
+    @abstractmethod
+    def infer_results(self) -> tuple[TensorType, ...]: ...
+
+    @abstractmethod
+    def evaluate_results(self, value: Values) -> tuple[Array, ...]: ...
+
+    def infer(self) -> TensorType:
+        return TupleType(parts=self.infer_results())
+
+    def evaluate(self, value: Values) -> Any:
+        return self.evaluate_results(value)
+
+    def results(self) -> list["Result"]:
+        assert isinstance(self.type, TupleType)
+        return [Result(self, index) for index in range(len(self.type.parts))]
+
+
+class Result(Op):
+    """One result of a `MultiOp`."""
+
+    source: Op
+    index: int
+
+    def infer(self) -> TensorType:
+        parts = self.source.type.parts if isinstance(self.source.type, TupleType) else ()
+        require(0 <= self.index < len(parts), "there is no such result")
+        return parts[self.index]
+
+    def evaluate(self, value: Values) -> Array:
+        return np.asarray(value(self.source)[self.index])

@@ -1,36 +1,60 @@
-"""A graph as text to read, and as Graphviz DOT to look at."""
+"""Prints a program as text, or as Graphviz DOT."""
+
+from collections import Counter
 
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.ir.ops import Input
+from ggmlc.ir.program import Program
 from ggmlc.weights.weight import Weight
 
 _LONGEST_TUPLE = 6
 
 
 def node_names(graph: Graph) -> dict[Op, str]:
-    """How the text form, and every message about a node, refers to it."""
-    return {node: f"%{node.name if isinstance(node, Input) else index}" for index, node in enumerate(graph.nodes)}
+    """How the text form and error messages refer to each node.
+
+    `%layer3.linear1` is the second Linear of layer 3, and `%layer3` is that layer's output.
+    """
+    names, counts = dict[Op, str](), Counter[str]()
+    layers = {node: f"%layer{index}" for index, node in enumerate(graph.layers)}
+    for node, layer in graph.layer_of.items():
+        if isinstance(node, Input):
+            names[node] = f"%{node.name}"
+            continue
+        scope = f"layer{layer}." if layer < len(graph.layers) else "final." if graph.layers else ""
+        stem = f"%{scope}{node.kind_name.lower()}"
+        names[node] = layers.get(node, f"{stem}{counts[stem]}")
+        counts[stem] += 1
+    return names
+
+
+def program_text(program: Program) -> str:
+    graphs = (f"graph {name}\n{to_text(graph)}" for name, graph in program.graphs.items())
+    return f"task {program.task}\n" + "\n".join(graphs)
 
 
 def to_text(graph: Graph) -> str:
     names = node_names(graph)
-    layer_ends = {node: f"  # end of layer {index}" for index, node in enumerate(graph.layers)}
     lines = [f"input {names[node]}: {node.type}" for node in graph.inputs.values()]
     for node in graph.nodes:
         if not isinstance(node, Input):
             arguments = ", ".join([*(names[operand] for operand in node.operands.values()), *_attributes(node)])
-            lines.append(f"{names[node]}: {node.type} = {node.kind_name}({arguments}){layer_ends.get(node, '')}")
+            lines.append(f"{names[node]}: {node.type} = {node.kind_name}({arguments})")
     lines += [f"output {name} = {names[node]}" for name, node in graph.outputs.items()]
     return "\n".join(lines) + "\n"
 
 
-def to_dot(graph: Graph) -> str:
+def program_dot(program: Program) -> str:
+    return "".join(to_dot(graph, name) for name, graph in program.graphs.items())
+
+
+def to_dot(graph: Graph, title: str) -> str:
     ids = {node: f"n{index}" for index, node in enumerate(graph.nodes)}
-    lines = ["digraph model {", '  node [shape=box, fontname="monospace"];']
-    for node in graph.nodes:
-        title = [node.name] if isinstance(node, Input) else [node.kind_name, *_attributes(node)]
-        lines.append(f"  {ids[node]} [label={_label(*title, str(node.type))}];")
+    lines = [f"digraph {title} {{", '  node [shape=box, fontname="monospace"];']
+    for node, name in node_names(graph).items():
+        details = [] if isinstance(node, Input) else [node.kind_name, *_attributes(node)]
+        lines.append(f"  {ids[node]} [label={_label(name, *details, str(node.type))}];")
         lines += [f"  {ids[operand]} -> {ids[node]};" for operand in node.operands.values()]
     for index, (name, node) in enumerate(graph.outputs.items()):
         lines += [f"  out{index} [label={_label(name)}, shape=ellipse];", f"  {ids[node]} -> out{index};"]

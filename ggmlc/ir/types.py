@@ -61,10 +61,11 @@ def broadcast(first: Shape, second: Shape) -> Shape:
 
 
 class Kind(StrEnum):
-    """A target chooses the width."""
+    """The IR does not say how many bits an element has. Each target chooses that."""
 
     FLOAT = "float"
     INT = "int"
+    TUPLE = "tuple"
 
 
 @dataclass(frozen=True)
@@ -74,3 +75,15 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"{self.kind}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class TupleType(TensorType):
+    """The type of an op with several results."""
+
+    shape: Shape = ()
+    kind: Kind = Kind.TUPLE
+    parts: tuple[TensorType, ...] = ()
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.parts))})"

@@ -1,4 +1,4 @@
-"""Ops spelled out in simpler ones, for the targets that lack them."""
+"""Decompositions of ops into simpler ones, for the targets that lack them."""
 
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
@@ -6,11 +6,15 @@ from ggmlc.ir.types import require
 
 
 def append(op: ops.Append) -> Op:
-    return ops.Concat(op.past, op.new, 2)
+    return ops.Concat((op.past, op.new), 2)
 
 
 def silu(op: ops.Silu) -> Op:
     return ops.Multiply(op.x, ops.Sigmoid(op.x))
+
+
+def soft_cap(op: ops.SoftCap) -> Op:
+    return ops.scaled(ops.Tanh(ops.scaled(op.x, 1 / op.cap)), op.cap)
 
 
 def gelu(op: ops.Gelu) -> Op:
@@ -23,9 +27,9 @@ def gelu(op: ops.Gelu) -> Op:
 def rotary(op: ops.Rotary) -> Op:
     span = op.cos.width
     x = op.x if span == op.width else ops.Slice(op.x, 0, span)
-    turned = ops.Concat(ops.Multiply(ops.Slice(x, span // 2, span), ops.Scalar(-1.0)), ops.Slice(x, 0, span // 2), 3)
+    turned = ops.Concat((ops.scaled(ops.Slice(x, span // 2, span), -1.0), ops.Slice(x, 0, span // 2)), 3)
     rotated = ops.Add(ops.Multiply(x, op.cos), ops.Multiply(turned, op.sin))
-    return rotated if span == op.width else ops.Concat(rotated, ops.Slice(op.x, span, op.width), 3)
+    return rotated if span == op.width else ops.Concat((rotated, ops.Slice(op.x, span, op.width)), 3)
 
 
 def attention(op: ops.Attention) -> Op:

@@ -20,7 +20,9 @@ STREAM_DIVISOR = 8
 
 
 def shrink_stream(graph: Graph, divisor: int) -> Graph:
-    """A pass. The graph's `layers` become the smaller values, and its outputs stay as they are."""
+    """Divide the residual stream by `divisor`. The graph's outputs stay as they are."""
+    if not graph.layers:
+        return graph
     stream, shrunk_of = _stream(graph), dict[Op, Op]()
 
     @cache
@@ -64,8 +66,7 @@ def shrink_stream(graph: Graph, divisor: int) -> Graph:
             part = shrunk(new[node])
             new[node] = ops.scaled(part, divisor)
             shrunk_of[new[node]] = part
-    outputs = {name: new[node] for name, node in graph.outputs.items()}
-    return replace(graph, outputs=outputs, layers=tuple(shrunk(new[node]) for node in graph.layers))
+    return replace(graph.mapped(new.__getitem__), layers=tuple(shrunk(new[node]) for node in graph.layers))
 
 
 def _stream(graph: Graph) -> set[Op]:

@@ -8,6 +8,7 @@ from typing import Self
 
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
+from ggmlc.ir.program import Program
 from ggmlc.passes.weights import WEIGHTED, convert_weights
 from ggmlc.weights.weight import Weight
 
@@ -39,9 +40,9 @@ Offer = Callable[[Weight, Use], Sequence[Layout]]  # the compact layout first; a
 Layouts = Mapping[Weight, Layout]
 
 
-def choose_layouts(graph: Graph, offer: Offer) -> dict[Weight, Layout]:
+def choose_layouts(program: Program, offer: Offer) -> dict[Weight, Layout]:
     """Start from the compact layouts, and take faster ones while there is room, the most time saved per byte first."""
-    offers = {weight: offer(weight, use) for weight, use in _uses(graph).items()}
+    offers = {weight: offer(weight, use) for weight, use in _uses(program).items()}
     chosen = {weight: layouts[0] for weight, layouts in offers.items()}
     room = min(GROWTH_SHARE * sum(layout.size for layout in chosen.values()), GROWTH_BYTES)
 
@@ -52,7 +53,11 @@ def choose_layouts(graph: Graph, offer: Offer) -> dict[Weight, Layout]:
         return sum(chosen[weight].cost - layout.cost for weight, layout in change.items()) / max(growth(change), 1)
 
     fastest = {weight: min(layouts, key=lambda layout: layout.cost) for weight, layouts in offers.items()}
-    changes = [{weight: fastest[weight] for weight in alike} for alike in _counterparts(graph)]
+    changes = [
+        {weight: fastest[weight] for weight in alike}
+        for graph in program.graphs.values()
+        for alike in _counterparts(graph)
+    ]
     for change in sorted(changes, key=saving_per_byte, reverse=True):
         if growth(change) <= room:
             room -= growth(change)
@@ -64,9 +69,9 @@ def apply_layouts(graph: Graph, layouts: Layouts) -> Graph:
     return convert_weights(graph, lambda weight: layouts[weight].weight)
 
 
-def _uses(graph: Graph) -> dict[Weight, Use]:
+def _uses(program: Program) -> dict[Weight, Use]:
     uses: dict[Weight, Use] = {}
-    for node in graph.nodes:
+    for node in program.nodes:
         if isinstance(node, WEIGHTED):
             use = Use.LOOKUP if isinstance(node, ops.Embedding) else Use.PRODUCT
             uses[node.weight] = uses.get(node.weight, use) | use
@@ -76,7 +81,7 @@ def _uses(graph: Graph) -> dict[Weight, Use]:
 def _counterparts(graph: Graph) -> list[list[Weight]]:
     """The weights that have one form and one place in their layers.
 
-    They change layout together, so that layers stay alike: a runtime may compile like layers only once.
+    They change layout together, so that the layers stay identical and a runtime can compile them only once.
     """
     places: dict[Weight, Hashable] = {}
     seen: Counter[tuple[int, int]] = Counter()

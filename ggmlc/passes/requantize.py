@@ -54,10 +54,10 @@ def calibrate(graph: Graph, tokens: Sequence[int]) -> dict[Weight, Array]:
             if np.isfinite(power).all() and power.min() > 0:
                 importance.update(dict.fromkeys(readers[node], power / power.mean()))
 
-    interpret(body, first_feeds(body, np.resize(tokens, _CALIBRATION_SHAPE)), observe=observe)
+    interpret(body, first_feeds(graph, np.resize(tokens, _CALIBRATION_SHAPE)), observe=observe)
     return importance
 
 
 def _body(graph: Graph) -> Graph:
-    """The graph without its output layer, whose logits would be the largest value by far."""
-    return Graph({"hidden": graph.layers[-1]}, graph.carried)
+    """The graph without its output layer, whose result would be the largest value by far."""
+    return Graph({"hidden": graph.layers[-1]}) if graph.layers else graph

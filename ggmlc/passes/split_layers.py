@@ -1,4 +1,4 @@
-"""Cuts a graph between layers, for a runtime that limits the size of a file."""
+"""Splits a graph between layers, for a runtime that limits the size of a file."""
 
 from collections.abc import Callable, Sequence
 

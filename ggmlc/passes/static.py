@@ -1,43 +1,37 @@
-"""From the traced graph to graphs over a cache of fixed length, which the host keeps.
+"""Passes that make static graphs: graphs of fixed shapes, whose state the host keeps.
 
-Such a graph takes the whole cache and a mask for each window, and returns only the new keys and values.
+A static graph takes the whole KV cache and an attention mask, and returns only the new keys and values.
 It needs no scatter, no comparison and no trigonometry, which accelerators lack or do poorly in float16.
 """
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Array, Op
-from ggmlc.ir.types import BATCH, PAST, TOKENS, Symbolic, bind
-from ggmlc.passes import run_passes
-from ggmlc.support.errors import UnsupportedModelError
+from ggmlc.ir.state import KVCache
+from ggmlc.ir.types import TOKENS, Symbolic, bind
 from ggmlc.weights.form import Element
 from ggmlc.weights.views import Dense
 
 PREFILL, DECODE = "prefill", "decode"
+REAL_TOKENS = "real_tokens"
 
 
-def tabulate_positions(graph: Graph, length: int, element: Element = Element.F32, compact: bool = False) -> Graph:
-    """Look functions of position up in tables. In float16, an angle of 1,000 is already wrong by a quarter radian.
-
-    `compact` stores only one of a rotary table's equal halves, which matters at a model's whole trained length.
-    """
+def tabulate_positions(graph: Graph, length: int, element: Element = Element.F32) -> Graph:
+    """Look functions of position up in tables. In float16, an angle of 1,000 is already wrong by a quarter radian."""
 
     def rule(node: Op) -> Op:
         if not isinstance(node, ops.PositionFunction):
             return node
-        width = node.width // 2 if compact and isinstance(node, ops.RotaryTable) else node.width
 
         def rows(start: int, stop: int) -> Array:
-            return node.at(np.arange(start, stop, dtype=np.float32)[:, None])[:, :width]
+            return node.at(np.arange(start, stop, dtype=np.float32)[:, None])
 
-        table = Dense(node.kind_name, length, width, rows, element)
-        found = ops.Reshape(ops.Embedding(node.positions, table), 1, (1, -1, width))
-        return found if width == node.width else ops.Concat(found, found, 3)
+        table = Dense(node.kind_name, length, node.width, rows, element)
+        return ops.Reshape(ops.Embedding(node.positions, table), 1, (1, -1, node.width))
 
     return graph.rewritten(rule)
 
@@ -47,20 +41,23 @@ def mask_name(window: int | None) -> str:
 
 
 def feed_masks(graph: Graph) -> Graph:
+    """The host computes the attention masks, and says which tokens are padding."""
+
     def rule(node: Op) -> Op:
-        return ops.Input(mask_name(node.window), node.type) if isinstance(node, ops.CausalMask) else node
+        match node:
+            case ops.CausalMask():
+                return ops.Input(mask_name(node.window), node.type)
+            case ops.RealTokens():
+                return ops.Input(REAL_TOKENS, node.type)
+        return node
 
     return graph.rewritten(rule)
 
 
 def return_new_rows(graph: Graph) -> Graph:
-    def renamed(name: str) -> str:
-        return name.replace("present.", "new_key_values.") if isinstance(graph.outputs[name], ops.Append) else name
-
-    outputs = {
-        renamed(name): node.new if isinstance(node, ops.Append) else node for name, node in graph.outputs.items()
-    }
-    return replace(graph, outputs=outputs, carried={past: renamed(name) for past, name in graph.carried.items()})
+    """The host appends them to its KV cache."""
+    states = (replace(state, value=state.new_rows) if isinstance(state, KVCache) else state for state in graph.states)
+    return replace(graph, states=tuple(states))
 
 
 def bind_lengths(graph: Graph, lengths: dict[Symbolic, int]) -> Graph:
@@ -76,26 +73,7 @@ def bind_lengths(graph: Graph, lengths: dict[Symbolic, int]) -> Graph:
     return graph.rewritten(rule)
 
 
-def host_cache_graph(graph: Graph, positions: int, past: int | None, tables: Element = Element.F32) -> Graph:
-    """The graph for one text at a time. Its count of tokens stays open, as does its cache if `past` is None."""
-    if any(isinstance(node, ops.DeltaStep) for node in graph.nodes):
-        raise UnsupportedModelError(
-            "The model has recurrent layers, whose state the padding of a static graph would spoil.",
-            "Compile it for cpu or gpu.",
-        )
-    return run_passes(
-        graph,
-        partial(tabulate_positions, length=positions, element=tables),
-        feed_masks,
-        return_new_rows,
-        partial(bind_lengths, lengths={BATCH: 1} if past is None else {BATCH: 1, PAST: past}),
-    )
-
-
-def static_graphs(graph: Graph, context: int, chunk: int, tables: Element = Element.F32) -> dict[str, Graph]:
-    """A graph for `chunk` tokens and one for a single token, without any open length and over the same weights."""
-    open_tokens = host_cache_graph(graph, context, context, tables)
-    return {
-        name: run_passes(open_tokens, partial(bind_lengths, lengths={TOKENS: tokens}))
-        for name, tokens in ((PREFILL, chunk), (DECODE, 1))
-    }
+def fix_token_counts(graph: Graph, chunk: int) -> Graph | dict[str, Graph]:
+    """A graph with state becomes two over the same weights: one for a chunk of a prompt, and one for a single token."""
+    prefill = bind_lengths(graph, {TOKENS: chunk})
+    return {PREFILL: prefill, DECODE: bind_lengths(graph, {TOKENS: 1})} if graph.states else prefill

@@ -28,7 +28,7 @@ def convert_weights(graph: Graph, convert: Callable[[Weight], Weight]) -> Graph:
 
 
 def merge_projections(graph: Graph) -> Graph:
-    """Multiply an input once by all its weights of one form. Fewer, taller products decode some 5% faster on a CPU."""
+    """Merge projections that share an input and a form. Fewer, larger products decode about 5% faster on a CPU."""
     uses = Counter(node.weight for node in graph.nodes if isinstance(node, WEIGHTED))
     siblings: dict[tuple[Op, Form], list[Weight]] = {}
     for node in graph.nodes:

@@ -1,1 +1,1 @@
-"""Loads an artefact of any target, generates with it and verifies it."""
+"""Loads an artefact of any target, and generates text with it."""

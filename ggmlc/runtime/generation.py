@@ -22,7 +22,7 @@ class SamplingLoop:
         self._cached: list[int] = []
 
     def forget(self) -> None:
-        """Something else has used the runner."""
+        """Call this when something else has used the runner, and so changed its cache."""
         self._cached = []
 
     def __call__(self, prompt: Sequence[int], sampling: Sampling, emit: Emit) -> None:

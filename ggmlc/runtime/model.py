@@ -15,6 +15,7 @@ import psutil
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.staging import recover
 from ggmlc.ir.node import Array
+from ggmlc.ir.program import Task
 from ggmlc.runtime.generation import Generation, SamplingLoop
 from ggmlc.runtime.template_trial import template_fault
 from ggmlc.runtime.tokenizer import Tokenizer
@@ -53,6 +54,8 @@ class Model:
     """Safe to share between threads: they take turns, and each starts from its own text."""
 
     def __init__(self, artifact: Artifact, speculation: Speculation | None = None) -> None:
+        if (task := artifact.manifest.task) != Task.GENERATE:
+            raise GgmlcError(f"The artefact is for the task {quoted(task)}, which this ggmlc lacks.", "Upgrade ggmlc.")
         self.artifact = artifact
         self.session = get_target(artifact.manifest.target).load(artifact)
         self.notes = [*_memory_warning(artifact), *self.session.notes]  # what to tell the user

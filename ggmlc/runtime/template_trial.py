@@ -1,4 +1,4 @@
-"""Tries a saved chat template. It is a program from an untrusted file, so it runs in a child process, within limits."""
+"""Tries a saved chat template. It is untrusted code, so it runs in a child process with limited time and memory."""
 
 import faulthandler
 from functools import partial

@@ -11,7 +11,7 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from threading import Thread
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
@@ -27,22 +27,26 @@ _WATCH_INTERVAL = 0.02
 
 
 class Budget(NamedTuple):
-    """For a child's whole life."""
+    """The time and the memory that a child may use in its whole life."""
 
     seconds: float
     memory: int
 
 
 class ChildError(GgmlcError):
-    """The child raised an error of another kind, or died. `log` has the last lines that it printed."""
+    """The child raised an error of another kind, or died."""
 
-    def __init__(self, cause: str, next_step: str, log: list[str]) -> None:
-        super().__init__(cause, next_step)
-        self.log = log
+
+def log_ending(log: Iterable[str], lines: int = 20) -> str:
+    """The end of a vendor's log, as text to append to the sentence that reports its failure."""
+    last = [quoted(line, 400) for line in deque(filter(None, map(str.strip, log)), lines)]
+    if len(last) > 1:
+        return " Its log ends:\n" + "".join(f"  {line}\n" for line in last)
+    return "".join(f" It said {line}." for line in last)
 
 
 class Child(Generic[_T]):
-    """`make()` runs in the child. It, and all that is passed or returned, must be fit to pickle."""
+    """`make()` runs in the child. It, and everything that is passed or returned, must be picklable."""
 
     def __init__(
         self,
@@ -52,8 +56,9 @@ class Child(Generic[_T]):
         next_step: str,
         environment: Mapping[str, str] = {},
         budget: Budget | None = None,
+        explain: Callable[[list[str]], str] = lambda log: "",  # from what the child printed, more on why it failed
     ) -> None:
-        self._what, self._next_step = what, next_step
+        self._what, self._next_step, self._explain = what, next_step, explain
         pipe, command = subprocess.PIPE, [sys.executable, "-P", "-m", __name__]
         paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self._process: Any = subprocess.Popen(
@@ -99,7 +104,7 @@ class Child(Generic[_T]):
             raise failure
         self.close()
         log = [line.decode(errors="replace").rstrip() for line in self._log]
-        raise ChildError(f"{self._what} {failure}.", self._next_step, log)
+        raise ChildError(f"{self._what} {failure}.{self._explain(log)}", self._next_step)
 
     def _enforce(self, budget: Budget) -> None:
         import psutil

@@ -32,7 +32,7 @@ class DamagedModelError(GgmlcError):
 
 
 class UnsupportedModelError(GgmlcError):
-    """A sound file uses something that cannot be compiled correctly."""
+    """A valid file uses something that cannot be compiled correctly."""
 
     def __init__(self, cause: str, next_step: str = "Choose a model that docs/models.md lists.") -> None:
         super().__init__(cause, next_step)

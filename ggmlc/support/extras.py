@@ -4,7 +4,7 @@ from ggmlc.support.errors import GgmlcError
 
 
 def install_command(extra: str) -> str:
-    """It names the packages themselves: the extra would need ggmlc's source folder, which the user may not have."""
+    """A command that lists the packages. Installing the extra itself would need ggmlc's source folder."""
     from importlib.metadata import requires
 
     from packaging.requirements import Requirement

@@ -17,3 +17,7 @@ class Once:
             self._made[key] = make()
         value: _T = self._made[key]
         return value
+
+    def __getitem__(self, key: Hashable) -> Any:
+        """A value that has been made already."""
+        return self._made[key]

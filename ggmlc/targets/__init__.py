@@ -1,20 +1,19 @@
 """The targets, each imported when it is asked for."""
 
-from difflib import get_close_matches
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ggmlc.support.errors import GgmlcError, quoted
+from ggmlc.support.choices import choose
 from ggmlc.support.extras import missing_extra
 
 if TYPE_CHECKING:
     from ggmlc.targets.base import Target
 
-# Each name's module, whose TARGETS holds it, and the extra that installs what the module imports.
+# For each name: the module that has the target in its TARGETS, and the extra that the module needs.
 _DEVICES = {
     "cpu": ("openvino.target", None),
     "gpu": ("openvino.target", None),
-    "npu": ("openvino.npu.target", None),
+    "npu": ("npu.target", None),
     "ascend": ("ascend.target", "ascend"),
     "qnn": ("qnn.target", "qnn"),
     "circle": ("circle.target", "circle"),
@@ -25,17 +24,16 @@ DEVICE_NAMES = tuple(_DEVICES)
 EXPORT_FORMATS = (*_EXPORTS, "text", "dot")
 
 
-def choose(name: str, known: tuple[str, ...], what: str) -> str:
-    """The known name that a user means, in any letter case."""
-    if (plain := name.strip().lower()) in known:
-        return plain
-    hint = "".join(f"Did you mean {near}? " for near in get_close_matches(plain, known, 1, 0.5))
-    raise GgmlcError(f"There is no {what} {quoted(name)}.", f"{hint}Choose from {', '.join(known)}.")
-
-
 def get_target(name: str) -> "Target":
     homes = _DEVICES | _EXPORTS
-    module, extra = homes[name := choose(name, tuple(homes), "target")]
+    return _imported(name := choose(name, tuple(homes), "target"), *homes[name])
+
+
+def export_target(format: str, *, static: bool) -> "Target":
+    return _imported(format, "npu.static_export", None) if static and format == "openvino" else get_target(format)
+
+
+def _imported(name: str, module: str, extra: str | None) -> "Target":
     try:
         target: Target = import_module(f"{__name__}.{module}").TARGETS[name]
     except ModuleNotFoundError:

@@ -1,7 +1,7 @@
 """The boundary between the compiler and a target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +11,8 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import HostCache, Interface, Limits, Port
 from ggmlc.artifact.options import Options
 from ggmlc.ir.graph import Graph
+from ggmlc.ir.program import Program
+from ggmlc.passes import Pass
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.estimate import Estimate
@@ -18,17 +20,15 @@ from ggmlc.targets.session import Session
 from ggmlc.targets.table import OpTable
 from ggmlc.weights.weight import Weight
 
-DEFAULT_STATIC_CONTEXT = 2048
-DEFAULT_PREFILL_CHUNK = 32
 OWN_FOLDER = "ARTEFACT"  # in a note, the command line puts the artefact's path in its place
 
 
 class Progress(Protocol):
     def stage(self, title: str, total: int | None = None) -> None:
-        """Further work begins: `total` bytes of it, or an unknown amount."""
+        """A new stage of the work begins. `total` is its size in bytes, if that is known."""
 
     def advance(self, done: int) -> None:
-        """Called from any thread."""
+        """`done` more bytes have been written. Any thread may call this."""
 
     def note(self, text: str) -> None:
         """Something that the user should know before the work is done."""
@@ -52,25 +52,38 @@ class Written:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """An artefact that has been validated and laid out. No weight has been read, and nothing written."""
+class Job:
+    """What a target is asked to write."""
+
+    options: Options
+    limits: Limits
+    traced: Program  # its weights have their layouts
+    legal: Program  # the same, after the target's passes
+
+
+class Plan(ABC):
+    """An artefact that has been lowered and laid out. No weight has been read, and nothing has been written."""
 
     size: int
     interface: Interface
-    write: Callable[[Path, Progress], Written]  # into a folder that holds the tokenizer
     host_cache: HostCache | None = None
+
+    @abstractmethod
+    def write(self, folder: Path, progress: Progress) -> Written:
+        """Write the model into a folder that already holds its tokenizer."""
 
 
 class Target(ABC):
     name: str
-    table: OpTable[Any, Any]
-    accepts: frozenset[str]  # names of options, beside `weights` and `context`
+    table: OpTable[Any]
+    accepts: frozenset[str]  # the options that apply to this target and not to all
     computes_in_float16 = True
+    default_context, default_chunk = 2048, 32  # in tokens, for static shapes
 
     def limits(self, options: Options, trained_context: int) -> Limits:
-        """By default those of static graphs."""
-        context = options.context or min(DEFAULT_STATIC_CONTEXT, trained_context)
-        chunk = min(options.prefill_chunk or DEFAULT_PREFILL_CHUNK, context)
+        """By default, those of static graphs."""
+        context = options.context or min(self.default_context, trained_context)
+        chunk = min(options.prefill_chunk or self.default_chunk, context)
         return Limits(context, min(options.prompt_limit or context, context), chunk)
 
     @abstractmethod
@@ -78,10 +91,14 @@ class Target(ABC):
         """The ways to store a weight that the target can run: the most compact first, then any faster exact ones."""
 
     @abstractmethod
-    def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
-        """The weights have their layouts. `inspect` calls this too, without the options that only `write` needs."""
+    def passes(self, options: Options, limits: Limits) -> Sequence[Pass]:
+        """The passes that leave only ops which the target's table lowers."""
 
-    def token_ms(self, graph: Graph, options: Options, limits: Limits) -> dict[str, float]:
+    @abstractmethod
+    def plan(self, job: Job) -> Plan:
+        """`inspect` calls this too, without the options that only writing needs."""
+
+    def token_ms(self, program: Program, options: Options, limits: Limits) -> dict[str, float]:
         """The time for a token on each platform, if the target can estimate that without its vendor's compiler."""
         return {}
 
@@ -90,7 +107,7 @@ class Target(ABC):
         return
 
     def scratch_size(self, size: int, options: Options) -> int:
-        """The further room that the vendor's compiler needs, on the way to an artefact of this size."""
+        """The temporary disk space that the vendor's compiler needs for an artefact of this size."""
         return 0
 
     def finish(self, artifact: Artifact, options: Options, folder: Path, progress: Progress) -> Written:
@@ -107,7 +124,7 @@ class Target(ABC):
         return []
 
     def describe(self, path: Path) -> dict[str, Any]:
-        """What `inspect` shows of the vendor's own file, given itself or the artefact folder that holds it."""
+        """What `inspect` shows of the vendor's own file. `path` is that file, or the artefact that holds it."""
         return {}
 
     @abstractmethod

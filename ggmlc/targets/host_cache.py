@@ -1,33 +1,22 @@
-"""Runs the graphs of `passes.static`: chunked prefill over a cache that the host keeps."""
+"""Runs static graphs: it prefills in chunks, and keeps the KV cache and any recurrent state on the host."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ggmlc.artifact.folder import Artifact
-from ggmlc.artifact.manifest import CacheEntry, HostCache
-from ggmlc.ir import ops
-from ggmlc.ir.graph import IDS, LOGITS, POSITIONS, Graph
+from ggmlc.ir.graph import IDS, POSITIONS
 from ggmlc.ir.node import Array
 from ggmlc.ir.ops.attention import causal_mask
-from ggmlc.passes.static import DECODE, PREFILL, mask_name
+from ggmlc.passes.static import DECODE, PREFILL, REAL_TOKENS
 from ggmlc.support.errors import DamagedArtifactError
 from ggmlc.targets.session import Session
 
 Execute = Callable[[str, Mapping[str, Array]], Mapping[str, Array]]  # runs PREFILL or DECODE on its inputs
 
 
-def describe_host_cache(traced: Graph, static: Graph, length: int | None) -> HostCache:
-    entries = [
-        CacheEntry(past, new, static.inputs[past].size(1), static.inputs[past].width)
-        for past, new in static.carried.items()
-    ]
-    masks = {mask_name(node.window): node.window for node in traced.nodes if isinstance(node, ops.CausalMask)}
-    return HostCache(length, entries, masks, POSITIONS in static.inputs)
-
-
 class HostCacheSession(Session):
-    """Its own runner. Ids and positions are fed as int32, masks as float32, and the cache as `allocate` makes it."""
+    """It is also its own `Runner`. It feeds ids and positions as int32, and masks as float32."""
 
     prompt_then_singles = False
 
@@ -44,22 +33,28 @@ class HostCacheSession(Session):
     ) -> None:
         layout, limits = artifact.manifest.host_cache, artifact.manifest.limits
         if layout is None or limits.prefill_chunk is None:
-            raise DamagedArtifactError("The manifest does not describe the artefact's cache.")
+            raise DamagedArtifactError("The manifest does not describe the artefact's KV cache.")
         self.tolerance, self.notes, self.slow = tolerance, notes, slow
         self._layout, self._chunk, self._execute, self._pads = layout, limits.prefill_chunk, execute, pads
+        self._result = artifact.manifest.result
         self._cache = {
             entry.input: allocate(entry.input, (1, entry.heads, layout.length or limits.context, entry.size))
             for entry in layout.entries
         }
+        self._recurrent = {entry.input: allocate(entry.input, (1, *entry.shape)) for entry in layout.recurrent}
         self._filled = 0
 
     def runner(self) -> "HostCacheSession":
         return self
 
     def rewind(self, length: int) -> int:
-        kept = min(length, self._filled)
+        if length >= self._filled:
+            return self._filled
+        kept = 0 if self._recurrent else length  # a recurrent state cannot forget only its last tokens
         for rows in self._cache.values():
-            rows[:, :, kept : self._filled] = 0  # a mask hides old rows, but would not hide a NaN in them
+            rows[:, :, kept : self._filled] = 0  # the mask hides old rows, but would not hide a NaN in them
+        for state in self._recurrent.values():
+            state[:] = 0
         self._filled = kept
         return kept
 
@@ -74,16 +69,26 @@ class HostCacheSession(Session):
     def _step(self, tokens: Sequence[int]) -> Array:
         count, start = len(tokens), self._filled
         width = self._chunk if self._pads and count > 1 else count
-        slots = self._layout.length or start
-        # Padding repeats the last token. It comes after the real ones, so causality hides it from them.
-        feeds: dict[str, Array] = {IDS: np.pad(np.array(tokens, np.int32), (0, width - count), "edge")[None]}
-        if self._layout.takes_positions:
-            feeds[POSITIONS] = (start + np.arange(width, dtype=np.int32).clip(max=count - 1))[None]
-        present = np.r_[np.arange(slots) < start, np.ones(width, bool)][None]
-        feeds |= {name: causal_mask(present, width, window) for name, window in self._layout.masks.items()}
-        feeds |= {name: rows[:, :, :slots] for name, rows in self._cache.items()}
-        outputs = self._execute(DECODE if count == 1 else PREFILL, feeds)
+        # Causality hides padding that follows the tokens. Recurrent layers can only skip padding that precedes them.
+        first = width - count if self._recurrent else 0
+        real = slice(first, first + count)
+        outputs = self._execute(DECODE if count == 1 else PREFILL, self._feeds(tokens, first, width))
         for entry in self._layout.entries:
-            self._cache[entry.input][:, :, start : start + count] = outputs[entry.output][:, :, :count]
+            self._cache[entry.input][:, :, start : start + count] = outputs[entry.output][:, :, real]
+        for state in self._layout.recurrent:
+            self._recurrent[state.input][:] = outputs[state.output]
         self._filled += count
-        return outputs[LOGITS][0, :count].astype(np.float32)
+        return outputs[self._result.name][0, real].astype(np.float32)
+
+    def _feeds(self, tokens: Sequence[int], first: int, width: int) -> dict[str, Array]:
+        """For a step of `width` slots, in which the tokens start at slot `first`. Padding repeats the nearest token."""
+        slots, places = self._layout.length or self._filled, np.arange(width, dtype=np.int32) - first
+        nearest = places.clip(0, len(tokens) - 1)
+        feeds: dict[str, Array] = {IDS: np.array(tokens, np.int32)[nearest][None]}
+        if self._layout.takes_positions:
+            feeds[POSITIONS] = (self._filled + nearest)[None]
+        if self._recurrent:
+            feeds[REAL_TOKENS] = (places >= 0).astype(np.float32)[None, :, None]
+        present = np.r_[np.arange(slots) < self._filled, places >= 0][None]
+        feeds |= {name: causal_mask(present, width, window) for name, window in self._layout.masks.items()}
+        return feeds | {name: rows[:, :, :slots] for name, rows in self._cache.items()} | self._recurrent

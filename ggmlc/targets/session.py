@@ -1,4 +1,4 @@
-"""What a target must offer so that its artefact can run. Sampling, chat and `verify` are built on this."""
+"""A session is a loaded artefact. Sampling, chat and `verify` are written once, on top of this interface."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -13,14 +13,14 @@ from ggmlc.support.errors import GgmlcError
 class Runner(Protocol):
     """Feeds tokens to a model, and holds the state of one text."""
 
-    # True if only the first call after `rewind` may feed several tokens, and it gives the last one's logits alone.
+    # True if only the first call after `rewind` may feed several tokens, and gives a result for the last alone.
     prompt_then_singles: bool
 
     def rewind(self, length: int) -> int:
         """Keep at most the first `length` tokens of the text. Returns how many were kept, which may be none."""
 
     def feed(self, tokens: Sequence[int]) -> Array:
-        """The logits after each token, as float32 [tokens, vocabulary]. The caller checks ids and limits."""
+        """The model's result for each token, as float32 [tokens, width]. The caller checks ids and limits."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Session(ABC):
     """A loaded artefact. It serves one thread at a time."""
 
     notes: Sequence[str] = ()  # what the user should know of where and how it runs
-    tolerance: float  # the mean KL divergence from float32 arithmetic that its arithmetic explains
+    tolerance: float  # the mean KL divergence from float32 that the runtime's rounding can explain
     slow: bool = False  # an emulator, to which `verify` feeds few tokens
 
     @abstractmethod

@@ -7,12 +7,12 @@ from typing import Any, Generic, TypeVar
 
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
-from ggmlc.ir.node import Op
+from ggmlc.ir.node import Op, Result
 from ggmlc.ir.printing import node_names
 from ggmlc.support.errors import UnsupportedModelError
 
 _Op = TypeVar("_Op", bound=Op)
-_Builder = TypeVar("_Builder")
+_Builder = TypeVar("_Builder", bound="Lowering[Any]")
 _Value = TypeVar("_Value")
 _NODES_NAMED = 4  # for each reason
 
@@ -32,14 +32,7 @@ class Condition(Generic[_Op]):
 NO_SINKS: Condition[ops.Attention] = Condition("no sinks", lambda op: not op.sinks)
 # The ops that only mixtures of experts use, and those that only recurrent layers do.
 MIXTURE_OPS = (ops.ExpertLinear, ops.TopK, ops.Take)
-RECURRENT_OPS = (
-    ops.ZeroPadding,
-    ops.CausalConvolution,
-    ops.ConvolutionHistory,
-    ops.DeltaRule,
-    ops.DeltaState,
-    ops.Softplus,
-)
+RECURRENT_OPS = (ops.RealTokens, ops.CausalConvolution, ops.DeltaRule, ops.Softplus)
 
 
 @dataclass(frozen=True)
@@ -52,8 +45,22 @@ class Entry:
     function: Callable[..., Any] | None = None
 
 
-class OpTable(Generic[_Builder, _Value]):
-    """An op may have several entries. The first whose conditions hold applies."""
+class Lowering(Generic[_Value]):
+    """The base of a target's builder. It maps each op that has been lowered to the target's own value."""
+
+    def __init__(self) -> None:
+        self.values: dict[Op, Any] = {}  # a tuple of values for an op with several results
+
+    def __getitem__(self, node: Op) -> _Value:
+        value: _Value = self.values[node.source][node.index] if isinstance(node, Result) else self.values[node]
+        return value
+
+    def operands(self, node: Op) -> list[_Value]:
+        return [self[operand] for operand in node.operands.values()]
+
+
+class OpTable(Generic[_Builder]):
+    """An op may have several entries. The first whose conditions hold applies, so the most general one comes last."""
 
     def __init__(self, target: str) -> None:
         self.target = target
@@ -69,7 +76,9 @@ class OpTable(Generic[_Builder, _Value]):
     ) -> Callable[[Callable[[_Builder, _Op], _Value]], Callable[[_Builder, _Op], _Value]]:
         """Declares a lowering. The vendor's inputs and parameters are the op's own, unless named."""
         own = [field for field in fields(op) if field.init]
-        operands = tuple(field.name for field in own if field.type in (Op, Op | None) or field.name == "weight")
+        operands = tuple(
+            field.name for field in own if field.type in (Op, Op | None, tuple[Op, ...]) or field.name == "weight"
+        )
         attributes = tuple(field.name for field in own if field.name not in operands)
 
         def declare(lower: Callable[[_Builder, _Op], _Value]) -> Callable[[_Builder, _Op], _Value]:
@@ -96,7 +105,7 @@ class OpTable(Generic[_Builder, _Value]):
         for entry in entries:
             if all(condition.holds(node) for condition in entry.conditions):
                 return entry
-        unmet = [condition.text for entry in entries for condition in entry.conditions if not condition.holds(node)]
+        unmet = [each.text for entry in entries[-1:] for each in entry.conditions if not each.holds(node)]
         return Entry(Support.UNSUPPORTED, f"it needs {' and '.join(unmet)}" if unmet else "it has no lowering")
 
     def legalize(self, graph: Graph) -> Graph:
@@ -108,32 +117,38 @@ class OpTable(Generic[_Builder, _Value]):
 
         while (rewritten := graph.rewritten(rule)).outputs != graph.outputs:
             graph = rewritten
-        self.validate(graph, Support.NATIVE)
+        self._validate(graph, Support.NATIVE)
         return graph
 
-    def validate(self, graph: Graph, *allowed: Support) -> None:
+    def require_supported(self, graph: Graph) -> Graph:
+        """A pass that changes nothing. It refuses a graph early, while its ops are still those that the user knows."""
+        self._validate(graph, Support.NATIVE, Support.DECOMPOSED)
+        return graph
+
+    def lower(self, builder: _Builder, graph: Graph) -> None:
+        """Lower a legalized graph, its inputs first. A node that the builder has a value for already is left alone."""
+        for node in (*graph.inputs.values(), *graph.nodes):
+            if node not in builder.values and not isinstance(node, Result):
+                function = self.entry(node).function
+                assert function is not None
+                builder.values[node] = function(builder, node)
+
+    def _validate(self, graph: Graph, *allowed: Support) -> None:
         faults: dict[tuple[str, str], list[Op]] = {}
         for node in graph.nodes:
-            if (entry := self.entry(node)).support not in allowed:
+            if not isinstance(node, Result) and (entry := self.entry(node)).support not in allowed:
                 faults.setdefault((node.kind_name, entry.how), []).append(node)
         if faults:
             names = node_names(graph)
             listed = "; ".join(
                 f"{kind} ({', '.join(names[node] for node in nodes[:_NODES_NAMED])}"
-                f"{f' and {len(nodes) - _NODES_NAMED} more' if len(nodes) > _NODES_NAMED else ''}), as {reason}"
+                f"{f' and {len(nodes) - _NODES_NAMED} more' if len(nodes) > _NODES_NAMED else ''}), because {reason}"
                 for (kind, reason), nodes in faults.items()
             )
             raise UnsupportedModelError(
                 f"The {self.target} target cannot compile {listed}.",
                 "Choose another target; `ggmlc inspect MODEL --target T` shows what each one supports.",
             )
-
-    def lower(self, builder: _Builder, node: Op) -> _Value:
-        """For a node of a legalized graph."""
-        function = self.entry(node).function
-        assert function is not None
-        value: _Value = function(builder, node)
-        return value
 
     def _add(self, op: type[Op], entry: Entry) -> None:
         self.entries.setdefault(op, []).append(entry)

@@ -53,7 +53,7 @@ def _file_tables(report: FileReport, context: int | None) -> list[Table]:
         longest = report.target.context if report.target else report.trained_context or _EXAMPLE_CONTEXT
         context = context or min(longest, _EXAMPLE_CONTEXT)
         cache = byte_size(memory.recurrent_state + context * memory.cache_per_token)
-        facts.append(("Memory", f"{byte_size(memory.weights)} of weights, {cache} of cache for {context:,} tokens"))
+        facts.append(("Memory", f"{byte_size(memory.weights)} of weights, {cache} of KV cache for {context:,} tokens"))
     facts += [("Note", note) for note in report.notes]
     target = f" for {report.target.name}" if report.target else ""
     facts += [(f"Compiles{target}", f"no. {reason}") for reason in report.blockers] or [(f"Compiles{target}", "yes")]

@@ -42,8 +42,8 @@ def print_verification(report: "Verification") -> None:
             f"{measured.perplexity:.2f}, against the file's {measured.source_perplexity:.2f} ({change:+.1%})",
         )
     verdicts = {
-        "match": "the artefact gives the file's logits",
-        "lossy": "the artefact is sound; it differs from the file only as its lossy weights should",
+        "match": "passed: the artefact gives the file's logits",
+        "lossy": "passed: the artefact differs from the file only by the expected effect of its lossy weights",
         "intact": "the files are intact; the logits were not checked",
     }
     for fault in report.faults:

@@ -1,4 +1,4 @@
-"""The chat template: as a user gives it, as it is saved, and what GenAI says of it."""
+"""Reads a chat template, adapts it to GenAI's Jinja engine, and explains that engine's errors."""
 
 import re
 from pathlib import Path
@@ -47,7 +47,7 @@ def read_template(path: Path) -> str:
 
 
 def saved_template(vocabulary: Vocabulary) -> str | None:
-    """A template that means the same, in Jinja that GenAI knows, and writes BOS once if the model takes one."""
+    """An equivalent template that GenAI can run. If the model takes BOS, its output starts with exactly one."""
     if not vocabulary.chat_template:
         return None
     template = _TAG.sub(lambda tag: _LITERAL_OR_REWRITE.sub(_rewrite, tag[0]), vocabulary.chat_template)

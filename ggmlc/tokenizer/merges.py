@@ -16,7 +16,7 @@ from ggmlc.tokenizer.vocabulary import BytePairs, WholeWords
 
 
 class MergeTables(NamedTuple):
-    """All over one buffer."""
+    """The strings of all the tables share one buffer."""
 
     tokens: Strings  # by id, empty where the op must not see one, with one more empty token after the last
     lefts: Strings
@@ -45,7 +45,7 @@ def merge_tables(tokens: Strings, model: BytePairs) -> MergeTables:
 
 
 def _characters(tokens: Strings) -> tuple[Strings, NDArray[np.bool_]]:
-    """The tokens, and which are single symbols. Byte tokens become bytes, for where no character matches."""
+    """The tokens, and which are single symbols. Byte tokens become bytes, for byte fallback."""
     tokens = tokens.packed()
     starts = np.append(0, np.cumsum(tokens.array >> 6 != 0b10, dtype=np.int32))
     symbols = starts[tokens.ends] - starts[tokens.begins] == 1

@@ -1,4 +1,4 @@
-"""Writes the files from which OpenVINO GenAI and Model Server read text and write it."""
+"""Writes the tokenizer's files for OpenVINO GenAI and Model Server."""
 
 import json
 from collections.abc import Mapping

@@ -1,7 +1,7 @@
 """The pattern that finds special tokens in text.
 
-OpenVINO takes a pattern that PCRE2 cannot compile for one that never matches, and a plain list of Gemma's 6,000
-special tokens is too long to compile. So tokens share their beginnings and endings, and PCRE2's limits are checked.
+If PCRE2 cannot compile a pattern, OpenVINO silently matches nothing. A plain list of Gemma's 6,000 special tokens
+is too long to compile. So the pattern factors out common prefixes and suffixes, and is checked against PCRE2's limits.
 """
 
 import re
@@ -15,7 +15,7 @@ from ggmlc.tokenizer.vocabulary import Vocabulary
 
 _MAX_COMPILED_SIZE = 65_000
 _MAX_NESTING = 200
-_CLASS_SIZE = 33  # compiled; any other byte of the pattern takes two, and a bar three
+_CLASS_SIZE = 33  # bytes of a compiled character class; a `|` takes three, and any other byte two
 
 
 def special_pattern(vocabulary: Vocabulary) -> str:

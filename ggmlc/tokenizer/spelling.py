@@ -10,7 +10,7 @@ BYTE_NAMES = [b"<0x%02X>" % value for value in range(256)]
 
 
 def _byte_values() -> NDArray[np.int16]:
-    """By code point, the byte that it is in GPT-2's alphabet: visible bytes are themselves, the rest follow 255."""
+    """The byte that each code point stands for in GPT-2's alphabet. Printable bytes stand for themselves."""
     visible = np.r_[0x21:0x7F, 0xA1:0xAD, 0xAE:0x100]
     values = np.full(0x800, -1, np.int16)
     values[visible] = visible
@@ -54,7 +54,7 @@ def _without(layout: Strings, data: NDArray[np.uint8], dropped: NDArray[np.intp]
 
 
 def byte_tokens(tokens: Strings) -> dict[int, int]:
-    """By byte, the id of the token that is spelt as its name."""
+    """For each byte, the id of its token, such as `<0xAB>`."""
     ids = np.flatnonzero(tokens.sizes == len(BYTE_NAMES[0]))
     ids = ids[tokens.array[tokens.begins[ids]] == ord("<")]
     found = dict(zip(tokens.take(ids), ids.tolist(), strict=True))
@@ -62,7 +62,7 @@ def byte_tokens(tokens: Strings) -> dict[int, int]:
 
 
 def with_bytes(texts: Strings, ids: dict[int, int]) -> Strings:
-    """`texts`, with each of the given byte tokens as its byte."""
+    """`texts`, with each byte token replaced by the byte itself."""
     return texts.replace(np.array(list(ids.values()), np.intp), Strings.of(bytes([value]) for value in ids))
 
 

@@ -20,7 +20,7 @@ class Element(Enum):
     BF16 = "bf16", 16
     I8 = "i8", 8
     I4 = "i4", 4
-    U2 = "u2", 2  # stands for its value less one, so that ternary weights need no offset
+    U2 = "u2", 2  # stands for its value minus one, so that ternary weights need no offset
     E2M1 = "f4e2m1", 4
     E8M0 = "f8e8m0", 8  # a bare exponent: 2 ** (value - 127)
 

@@ -46,7 +46,7 @@ def q8_0(blocks: Blocks) -> Decoded:
 def _centred(factors: Bytes, blocks: Blocks, centre: int) -> Decoded:
     """scale * q - minimum is scale * (q - centre) + offset. `factors` has all the scales', then all the minima's.
 
-    Both go through each step together, because threads lose more time between small steps than in them.
+    Scales and minima are processed in one array, because each numpy call makes threads wait for the GIL.
     """
     products = scaled(factors, blocks.half("d_and_dmin").reshape(-1, 2).T).reshape(2, -1)
     np.subtract(products[0] * centre, products[1], out=products[1])

@@ -6,16 +6,20 @@ from collections.abc import Iterable
 import numpy as np
 
 from ggmlc.weights.form import Floats
-from ggmlc.weights.weight import Weight
+from ggmlc.weights.weight import BlockFormat, Weight
 
 
 class LossyWeight(Weight):
-    """It notes each row's error as the row is read, which spares a second pass. Reading a row again changes nothing."""
+    """Measures each row's error as the row is read, which saves a second pass. A second read changes nothing."""
 
     def __init__(self, base: Weight) -> None:
         self.base = base
         self.name, self.rows, self.columns = base.name, base.rows, base.columns
         self.squares = np.zeros((2, base.rows))  # of each row's errors, and of its exact values
+
+    @property
+    def file_format(self) -> BlockFormat | None:
+        return self.base.file_format
 
     def note_error(self, start: int, errors: Floats, exact: Floats) -> None:
         with np.errstate(over="ignore"):

@@ -8,7 +8,7 @@ from ggmlc.weights.form import Element, Floats, Form, Part, Rows
 from ggmlc.weights.loss import LossyWeight, dot
 from ggmlc.weights.weight import Weight
 
-# The code that a group's largest weight is tried at. Above 8 it is clipped, which buys the others finer steps.
+# The codes to try for a group's largest weight. Above 8 it is clipped, which gives the others finer steps.
 _INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0, 9.5, 10.25, 11.0)
 _SMALLEST_HALF = np.float32(2.0**-24)
 

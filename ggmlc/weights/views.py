@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.weights.bits import pack, to_half
 from ggmlc.weights.form import Bytes, Element, Floats, Form, Part, Rows
-from ggmlc.weights.weight import Plane, Weight, overlaps
+from ggmlc.weights.weight import BlockFormat, Plane, Weight
 
 
 class WithoutOffsets(Weight):
@@ -48,23 +48,34 @@ class Offsets(Weight):
 class Stacked(Weight):
     """The rows of weights of one form and width, one after another."""
 
-    def __init__(self, stack: Sequence[Weight]) -> None:
+    def __init__(self, stack: Sequence[Weight], name: str = "") -> None:
         self.stack = stack
-        self.name, self.rows = "+".join(weight.name for weight in stack), sum(weight.rows for weight in stack)
+        self.name, self.rows = name or "+".join(weight.name for weight in stack), sum(weight.rows for weight in stack)
         self.columns, self.form = stack[0].columns, stack[0].form
+
+    @property
+    def file_format(self) -> BlockFormat | None:
+        return self.stack[0].file_format
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
         """No piece straddles two weights, so none is copied."""
-        for weight, own_start, own_stop in overlaps(self.stack, start, self.rows if stop is None else stop):
+        for weight, own_start, own_stop in self._overlaps(start, self.rows if stop is None else stop):
             for first, end in weight.pieces(own_start, own_stop):
                 yield start, start + end - first
                 start += end - first
 
     def read(self, start: int, stop: int) -> Rows:
-        read = [weight.read(first, end) for weight, first, end in overlaps(self.stack, start, stop)]
+        read = [weight.read(first, end) for weight, first, end in self._overlaps(start, stop)]
         if len(read) == 1:
             return read[0]
         return Rows(self.form, {part: np.concatenate([rows.parts[part] for rows in read]) for part in self.form.parts})
+
+    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[Weight, int, int]]:
+        """The weights that a range of rows touches, each with the range of its own rows."""
+        for weight in self.stack:
+            if start < weight.rows and stop > 0:
+                yield weight, max(start, 0), min(stop, weight.rows)
+            start, stop = start - weight.rows, stop - weight.rows
 
 
 class Dense(Weight):

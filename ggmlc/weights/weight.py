@@ -1,10 +1,10 @@
 """A weight is a matrix that is read only when asked for, a range of rows at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from ggmlc.support.errors import DamagedModelError, GgmlcError, quoted
 from ggmlc.weights.form import Bytes, Floats, Form, Part, Rows
 
-_Weight = TypeVar("_Weight", bound="Weight")
 _PIECE_SIZE = 1 << 21  # of the largest array that reading a piece makes
 
 
@@ -23,14 +22,14 @@ class Weight(ABC):
     rows: int
     columns: int
     form: Form
-    auxiliary = False  # small, and too sensitive to requantise: a router, a gate or an adapter
+    auxiliary = False  # small and too sensitive to requantise, as a router, a gate or an adapter is
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Rows:
         """Safe to call from several threads at once."""
 
     def plane(self, part: Part) -> "Plane":
-        """Where the bytes of a part come from. A view that leaves a part as it is names its base's plane."""
+        """Where the bytes of a part come from. A view that does not change a part returns the plane of its base."""
         return Plane(self, part)
 
     @property
@@ -44,8 +43,13 @@ class Weight(ABC):
         return str(self.form)
 
     @property
+    def file_format(self) -> "BlockFormat | None":
+        """The type that it has in the GGUF file, or None if it is computed."""
+        return None
+
+    @property
     def working_row_size(self) -> int:
-        """A computed weight passes through float32."""
+        """The bytes that a row takes while it is read. A computed weight passes through float32."""
         return 4 * self.columns
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
@@ -98,6 +102,10 @@ class StoredWeight(Weight):
         self.form = self.format.form
 
     @property
+    def file_format(self) -> BlockFormat:
+        return self.format
+
+    @property
     def working_row_size(self) -> int:
         return max(self.columns, self.format.row_size(self.columns))
 
@@ -112,7 +120,7 @@ class StoredWeight(Weight):
             with path.open("rb") as file:
                 file.seek(offset + start * row_size)
                 if file.readinto(data.data) != data.size:
-                    raise GgmlcError(f"{quoted(path.name)} shrank while it was read.", "Let it settle and try again.")
+                    raise GgmlcError(f"{quoted(path.name)} shrank while it was read.", "Try again once it is complete.")
             return data
 
         return cls(name, rows, columns, format, blocks)
@@ -133,20 +141,3 @@ class StoredWeight(Weight):
             return self.blocks(first, int(wanted.max()) + 1).take(wanted - first, axis=0)
 
         return replace(self, name=name, rows=len(order), blocks=blocks)
-
-    @staticmethod
-    def stacked(name: str, layers: Sequence["StoredWeight"]) -> "StoredWeight":
-        """The rows of weights of one shape and format, one after another."""
-
-        def blocks(start: int, stop: int) -> Bytes:
-            return np.concatenate([layer.blocks(first, end) for layer, first, end in overlaps(layers, start, stop)])
-
-        return replace(layers[0], name=name, rows=sum(layer.rows for layer in layers), blocks=blocks)
-
-
-def overlaps(stack: Sequence[_Weight], start: int, stop: int) -> Iterator[tuple[_Weight, int, int]]:
-    """The weights that a range of a stack's rows touches, each with its own range."""
-    for weight in stack:
-        if start < weight.rows and stop > 0:
-            yield weight, max(start, 0), min(stop, weight.rows)
-        start, stop = start - weight.rows, stop - weight.rows

@@ -138,7 +138,7 @@ def test_a_request_that_sees_the_one_before_it_shows(folder, monkeypatch):
 
 
 def test_a_leak_in_genais_prefix_cache_shows(case_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("ggmlc.targets.openvino.target.forbid_paging", lambda graph: graph)
+    monkeypatch.setattr("ggmlc.targets.openvino.target.forbid_paging_if_recurrent", lambda graph: graph)
     report = ggmlc.verify(ggmlc.compile(case_file("qwen35"), "cpu", tmp_path / "out"))
     assert (report.verdict, report.divergence) == ("mismatch", "OpenVINO GenAI's pipeline")
 
@@ -207,7 +207,7 @@ DAMAGE = {
     "ggmlc.json is damaged": lambda folder: (folder / "ggmlc.json").write_text('{"format": 1, "tar'),
     "format 3": lambda folder: edit_manifest(folder, lambda m: m.update(format=3, files=None)),
     "no target 'tpu'": lambda folder: edit_manifest(folder, lambda m: m.update(target="tpu")),
-    "is no file of an artefact": lambda folder: edit_manifest(
+    "is not a plain file name": lambda folder: edit_manifest(
         folder, lambda m: m["files"].update({"../model.gguf": m["files"]["config.json"]})
     ),
     "does not list 'openvino_model.bin'": lambda folder: edit_manifest(

@@ -1,10 +1,19 @@
 """The traced graph against llama.cpp's logits, and that those logits depend on each feature."""
 
-from dataclasses import fields, replace
+from copy import copy
+from dataclasses import MISSING, fields, is_dataclass, replace
 
 import pytest
 
-from ggmlc.frontends.models.architectures import ARCHITECTURES, Architecture
+from ggmlc.frontends.gguf.model_file import open_model
+from ggmlc.frontends.models.architectures import ARCHITECTURES
+from ggmlc.frontends.models.blocks.attention import Attention
+from ggmlc.frontends.models.blocks.feed_forward import FeedForward
+from ggmlc.frontends.models.blocks.rotary import Rotary
+from ggmlc.frontends.models.blocks.wiring import Chain
+from ggmlc.frontends.models.decoder import Decoder
+from ggmlc.frontends.models.layers import pre_norm
+from ggmlc.frontends.tracing import read_config
 from ggmlc.ir import ops
 from ggmlc.support.errors import GgmlcError, UnsupportedModelError
 from tests.helpers import cases
@@ -42,18 +51,36 @@ def test_dropping_any_key_or_tensor_shows(tmp_path, name):
     assert unnoticed == []
 
 
+def with_defaults(value, reset):
+    """A copy of a description, in which each field that `reset(type, name)` picks has its default."""
+    if isinstance(value, list | tuple):
+        return [with_defaults(item, reset) for item in value]
+    if not is_dataclass(value):
+        return value
+    changed = copy(value)
+    for field in fields(value):
+        own = getattr(value, field.name)
+        optional = field.default is not MISSING and own != field.default
+        resets = optional and reset(type(value), field.name)
+        object.__setattr__(changed, field.name, field.default if resets else with_defaults(own, reset))
+    return changed
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_dropping_any_field_of_a_record_shows(case_file, monkeypatch, architecture):
-    record, unnoticed = ARCHITECTURES[architecture], []
+def test_dropping_any_setting_of_a_block_shows(case_file, monkeypatch, architecture):
+    describe, settings = ARCHITECTURES[architecture], set()
     names = [
         name for name, model in (cases.ARCHITECTURES | cases.VARIANTS).items() if model.architecture == architecture
     ]
-    for field in fields(Architecture):
-        if getattr(record, field.name) != field.default and field.name != "stream_divisor":
-            monkeypatch.setitem(ARCHITECTURES, architecture, replace(record, **{field.name: field.default}))
-            if not any(is_noticed(case_file(name), name) for name in names):
-                unnoticed.append(field.name)
-    assert unnoticed == []
+    for name in names:
+        with_defaults(describe(read_config(open_model(case_file(name)))), lambda *setting: settings.add(setting))
+
+    def shows(dropped):
+        reset = lambda config: with_defaults(describe(config), lambda *setting: setting == dropped)  # noqa: E731
+        monkeypatch.setitem(ARCHITECTURES, architecture, reset)
+        return any(is_noticed(case_file(name), name) for name in names)
+
+    assert [each for each in settings if each[1] not in ("stream_divisor", "unused_keys") and not shows(each)] == []
 
 
 @pytest.mark.parametrize("name", cases.ADAPTERS)
@@ -82,11 +109,28 @@ def test_keys_that_converters_write_and_llama_cpp_passes_over(tmp_path, name, ke
     assert error_of(cases.CASES[name].with_keys(keys).write(tmp_path / "model.gguf"), name) < cases.TOLERANCE
 
 
-def test_a_new_llama_variant_is_one_line(tmp_path, monkeypatch):
-    path = replace(cases.LLAMA, architecture="newcomer").write(tmp_path / "new.gguf")
+@pytest.mark.parametrize(("name", "key"), [("llama", "ssm.state_size"), ("qwen35", "attention.sliding_window")])
+def test_a_key_that_another_architecture_may_ignore_is_refused(tmp_path, name, key):
+    with pytest.raises(UnsupportedModelError, match=key):
+        traced(cases.CASES[name].with_keys({key: 8}).write(tmp_path / "model.gguf"))
+
+
+def test_a_new_architecture_can_bring_its_own_block(tmp_path, monkeypatch):
+    """Here the block undoes a factor in the weights, so the model is still llama."""
+
+    def rescale(scope, x):
+        return ops.scaled(x, scope.keys.number("attention.output_scale"))
+
+    def newcomer(config):
+        return Decoder([pre_norm(Chain(Attention(Rotary(interleaved=True)), rescale), FeedForward())] * config.layers)
+
+    tensors = {name: each for name, each in cases.LLAMA.tensors.items() if "attn_output" in name}
+    doubled = {name: Tensor(each.shape, values=2 * each.data(name)) for name, each in tensors.items()}
+    model = replace(cases.LLAMA, architecture="newcomer").with_keys({"attention.output_scale": 0.5})
+    path = model.with_tensors(doubled).write(tmp_path / "new.gguf")
     with pytest.raises(UnsupportedModelError, match="'newcomer' is not supported"):
         traced(path)
-    monkeypatch.setitem(ARCHITECTURES, "newcomer", Architecture(interleaved_rotary=True))
+    monkeypatch.setitem(ARCHITECTURES, "newcomer", newcomer)
     assert error_of(path, "llama") < cases.TOLERANCE
 
 

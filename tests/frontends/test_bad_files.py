@@ -118,7 +118,7 @@ def test_an_infinite_scale_names_its_tensor(tmp_path):
 @pytest.mark.parametrize(
     ("cause", "adapter"),
     [
-        ("is no LoRA adapter", LLAMA),
+        ("is not a LoRA adapter", LLAMA),
         ("adapts a 'phi3' model", cases.ADAPTERS["lora-phi3"]),
         ("no place for: 'blk.0.ffn_up_exps.weight.lora_a'", cases.ADAPTERS["lora-mixtral"]),
     ],

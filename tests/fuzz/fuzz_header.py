@@ -14,6 +14,7 @@ import atheris
 with atheris.instrument_imports(include=["ggmlc.frontends", "ggmlc.text"]):
     from ggmlc.artifact.options import Options
     from ggmlc.driver.source import SourceModel
+    from ggmlc.driver.tasks import task_of
     from ggmlc.frontends.gguf.header import read_header
     from ggmlc.frontends.gguf.model_file import open_model
     from ggmlc.support.errors import GgmlcError
@@ -29,7 +30,8 @@ def read(data):
     path.write_bytes(data)
     os.truncate(path, ROOM)
     with suppress(GgmlcError):
-        source = SourceModel.read(open_model(path), None, get_target("cpu"), Options())
+        source = SourceModel.for_target(open_model(path), get_target("cpu"), Options())
+        task_of(source).check(source)
         save_tokenizer(source.vocabulary, path.parent)
 
 

@@ -87,11 +87,11 @@ def gemma3(layers=6):
     return model.with_keys(keys, feature=False).with_keys({"rope.scaling.factor": 4.0} | WINDOW)
 
 
-def gemma4(embedded=16, shared=2):
+def gemma4(embedded=16, shared=2, local_base=100.0):
     keys = {
         "attention.sliding_window_pattern": [True, False, True, False],
         "attention.key_length_swa": 16,
-        "rope.freq_base_swa": 100.0,
+        **({"rope.freq_base_swa": local_base} if local_base else {}),
         "embedding_length_per_layer_input": embedded,
         "final_logit_softcapping": 2.0,
     }
@@ -258,6 +258,9 @@ VARIANTS = {
     "longrope-short": longrope(original=4096),
     "granite-no-rope": DENSE["granite"].with_keys({"rope.scaling.finetuned": False}),
     "olmo3": olmo2(layers=4).with_keys(WINDOW | YARN),
+    "gemma2-local-base": gemma2().with_keys({"rope.freq_base_swa": 5.0}),
+    "gpt-oss-local-base": gpt_oss().with_keys({"rope.freq_base_swa": 5.0}),
+    "gemma4-default-local-base": gemma4(local_base=None).with_keys({"rope.freq_base": 5.0, "rope.scaling.factor": 4.0}),
     "gemma2-27b-depth": gemma("gemma2", layers=46, hidden=8).with_tensors(
         {"blk.*.post_ffw_norm.weight": Tensor((64,), 0.05, 0)}, False
     ),

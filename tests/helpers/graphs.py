@@ -1,13 +1,24 @@
 import numpy as np
 
 from ggmlc.frontends.gguf.model_file import open_model
-from ggmlc.frontends.models.decoder import trace
+from ggmlc.frontends.tracing import read_config, trace
 from ggmlc.ir.interpreter import first_feeds, interpret
+from ggmlc.ir.program import MAIN, Program, Task
+from ggmlc.passes import run_passes
 from tests.helpers.cases import TOKENS
 
 
 def traced(path, lora=None):
-    return trace(open_model(path), lora=open_model(lora) if lora else None)
+    config = read_config(file := open_model(path))
+    return trace(file, config, config.trained_context, open_model(lora) if lora else None).program.main
+
+
+def program_of(graph):
+    return Program(Task.GENERATE, {MAIN: graph})
+
+
+def after(graph, *passes):
+    return run_passes(program_of(graph), passes).main
 
 
 def interpreted(graph, tokens=TOKENS, **options):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import ggmlc
-from ggmlc.passes import run_passes
 from ggmlc.passes.float16 import shrink_stream
 from ggmlc.support.errors import GgmlcError
 from ggmlc.support.openvino_library import genai
@@ -12,7 +11,7 @@ from ggmlc.targets.openvino.generation import PipelineGenerator
 from ggmlc.targets.session import Sampling
 from tests.helpers import cases
 from tests.helpers.extras import skip_without
-from tests.helpers.graphs import interpreted, traced
+from tests.helpers.graphs import after, interpreted, traced
 from tests.helpers.tiny import VOCABULARY, Tensor, decoder
 
 OPTIONS = {"npu": {}, "gpu": {}, "ascend": {}, "qnn": {"soc": "SM8650", "prefill_chunk": 8}}
@@ -35,7 +34,7 @@ def stream_peak(graph):
 @pytest.mark.parametrize("name", [*cases.ARCHITECTURES, "llama-biases", "llama-output-scales", "lora-llama"])
 def test_a_smaller_stream_gives_llama_cpps_logits(case_file, case_lora, name):
     graph = traced(case_file(name), case_lora(name))
-    shrunk = run_passes(graph, lambda graph: shrink_stream(graph, 8))
+    shrunk = after(graph, lambda graph: shrink_stream(graph, 8))
     assert stream_peak(shrunk) == pytest.approx(stream_peak(graph) / 8, rel=1e-4)
     assert cases.relative_error(interpreted(shrunk), cases.recorded(name)) < cases.TOLERANCE
 

@@ -16,7 +16,7 @@ from ggmlc.passes.layout import Layout, Use, choose_layouts
 from ggmlc.targets.npu.weights import npu_layouts
 from ggmlc.weights.views import Dense
 from tests.helpers import cases
-from tests.helpers.graphs import traced
+from tests.helpers.graphs import program_of, traced
 from tests.helpers.tiny import Tensor, Type, decoder
 
 
@@ -27,7 +27,7 @@ def stack(layers, places):
         for place in range(places):
             x = ops.Linear(x, Dense(str(place), 4, 4, None))
         ends.append(x)
-    return Graph({"y": x}, layers=tuple(ends))
+    return program_of(Graph({"y": x}, layers=tuple(ends)))
 
 
 def chosen_places(offers, layers=3):

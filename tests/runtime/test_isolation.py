@@ -17,7 +17,7 @@ STATES = ["llama", "gemma3", "gemma2", "gemma4", "qwen35"]
 STATIC = {"context": 128, "prefill_chunk": 16}
 TARGETS = {"cpu": {}, "gpu": {}, "npu": STATIC, "ascend": STATIC, "circle": STATIC, "qnn": STATIC | {"soc": "SM8650"}}
 EXPORTS = {"stateless": {"stateless": True}, "static": STATIC}
-WITHOUT_RECURRENCE = ("ascend", "circle", "qnn", "static")
+WITHOUT_RECURRENCE = ("ascend", "circle", "qnn")
 QUICK = {("qwen35", "cpu"), ("llama", "gpu"), ("llama", "npu"), ("llama", "ascend")}
 NEAR_TIE = 0.05  # a cached token and a fresh one go through other kernels, which round otherwise
 

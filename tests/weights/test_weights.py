@@ -13,7 +13,7 @@ from ggmlc.weights.form import Element, Part
 from ggmlc.weights.formats import FORMATS
 from ggmlc.weights.loss import relative_error
 from ggmlc.weights.quantizer import Requantized
-from ggmlc.weights.views import Offsets, Widened, WithoutOffsets
+from ggmlc.weights.views import Offsets, Stacked, Widened, WithoutOffsets
 from ggmlc.weights.weight import StoredWeight
 from tests.helpers.cases import KINDS
 from tests.helpers.tiny import Tensor, Type, seeded
@@ -90,7 +90,7 @@ def test_pairing_nibbles_is_spreading_and_packing(data, run):
 @given(st.permutations(range(24)), st.integers(0, 23), st.integers(1, 24))
 def test_row_views_give_the_same_rows_in_any_range(order, start, count):
     weight, expected = stored(Type.Q4_0)
-    view = StoredWeight.stacked("both", [weight.selected("shuffled", np.array(order)), weight])
+    view = Stacked([weight.selected("shuffled", np.array(order)), weight])
     np.testing.assert_array_equal(
         view.floats(start, start + count), np.r_[expected[order], expected][start : start + count]
     )

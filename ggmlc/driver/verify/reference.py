@@ -1,4 +1,4 @@
-"""What the interpreter makes of a text: the logits that `verify` expects, and where an artefact departs from them."""
+"""The logits that `verify` expects, from the interpreter, and the first layer in which an artefact differs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from ggmlc.driver.verify.comparison import relative_error
 from ggmlc.ir import ops
-from ggmlc.ir.graph import LOGITS, Graph
+from ggmlc.ir.graph import Graph
 from ggmlc.ir.interpreter import first_feeds, interpret
 from ggmlc.ir.node import Array, Op
 
@@ -16,20 +16,20 @@ class Reference:
 
     def __init__(self, graph: Graph, tokens: Sequence[int]) -> None:
         last, body = graph.layers[-1], Graph({"hidden": graph.layers[-1]}, layers=graph.layers)
-        self.peaks = [0.0]  # the largest activation in each layer
+        self.peaks = [0.0] * len(graph.layers)  # the largest activation in each layer
 
         def observe(node: Op, result: Array) -> None:
             if node.is_float and result.size:
-                self.peaks[-1] = max(self.peaks[-1], float(result.max()), -float(result.min()))
-            if node is graph.layers[len(self.peaks) - 1] and node is not last:
-                self.peaks.append(0.0)
+                layer = body.layer_of[node]
+                self.peaks[layer] = max(self.peaks[layer], float(result.max()), -float(result.min()))
 
         self._hidden = interpret(body, first_feeds(graph, np.array([tokens])), observe=observe)["hidden"]
         hidden = ops.Input("hidden", last.type)
-        self._head = Graph({LOGITS: graph.outputs[LOGITS]}).rewritten(lambda node: hidden if node is last else node)
+        self._head = Graph(graph.results).rewritten(lambda node: hidden if node is last else node)
 
     def logits(self, positions: Sequence[int]) -> Array:
-        return np.asarray(interpret(self._head, {"hidden": self._hidden[:, positions]})[LOGITS][0])
+        (logits,) = interpret(self._head, {"hidden": self._hidden[:, positions]}).values()
+        return np.asarray(logits[0])
 
 
 def first_divergence(graph: Graph, tokens: Sequence[int], probed: Mapping[str, Array], limit: float) -> str | None:
@@ -37,7 +37,7 @@ def first_divergence(graph: Graph, tokens: Sequence[int], probed: Mapping[str, A
     if not probed:
         return None
     layers = {f"layer.{index}": node for index, node in enumerate(graph.layers)}
-    caches = {past: graph.outputs[following] for past, following in graph.carried.items()}
+    caches = {state.input: state.value for state in graph.states}
     names = {node: name for name, node in (layers | caches).items() if name in probed}
     expected = interpret(Graph({name: node for node, name in names.items()}), first_feeds(graph, np.array([tokens])))
 
@@ -46,14 +46,9 @@ def first_divergence(graph: Graph, tokens: Sequence[int], probed: Mapping[str, A
         own, wanted = (np.moveaxis(x[name].astype(np.float32), -2, 0) for x in (probed, expected))
         return not np.mean(list(map(relative_error, wanted, own))) <= limit
 
-    layer = 0
-    for node in graph.nodes:
-        ends_layer = layer < len(graph.layers) and node is graph.layers[layer]
+    for node, layer in graph.layer_of.items():
         if node in names and diverges(names[node]):
-            return (
-                f"layer {layer}"
-                if ends_layer or not layer
-                else f"layer {layer - 1}, or the keys and values of layer {layer}"
-            )
-        layer += ends_layer
-    return "the output layer" if "layer.0" in probed else f"layer {layer - 1}, or the output layer"
+            if node is graph.layers[layer] or not layer:
+                return f"layer {layer}"
+            return f"layer {layer - 1}, or the keys and values of layer {layer}"
+    return "the output layer" if "layer.0" in probed else f"layer {len(graph.layers) - 1}, or the output layer"

@@ -1,4 +1,4 @@
-"""Runs an artefact the ways that users will, and holds its logits to the interpreter's."""
+"""Runs a text generator in each of the ways that users will, and compares its logits with the interpreter's."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,16 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Manifest
 from ggmlc.driver import samples
-from ggmlc.driver.planning import as_compiled
+from ggmlc.driver.planning import numeric_passes
+from ggmlc.driver.source import SourceModel
 from ggmlc.driver.verify.comparison import Comparison, compare, divergences, logit_error, shortfalls
 from ggmlc.driver.verify.reference import Reference, first_divergence
+from ggmlc.driver.verify.tokenizer_check import tokenizer_difference
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Array
+from ggmlc.ir.program import Program
+from ggmlc.passes import run_passes
 from ggmlc.passes.float16 import FLOAT16_MAX
 from ggmlc.runtime.model import Model
+from ggmlc.support.errors import GgmlcError, quoted
 from ggmlc.targets import get_target
 from ggmlc.targets.session import Runner
 
@@ -40,6 +46,26 @@ class Fault(NamedTuple):
     where: str | None = None
 
 
+class Outcome(NamedTuple):
+    comparison: Comparison
+    faults: list[Fault]
+    notes: list[str]
+
+
+def verify_generation(artifact: Artifact, source: SourceModel) -> Outcome:
+    manifest, graph = artifact.manifest, source.program.main
+    if (graph.result.width, len(graph.layers)) != (manifest.model.vocabulary, manifest.model.layers):
+        raise GgmlcError(f"{source.file.name} is another model.", f"Give {quoted(manifest.source.name)} as --source.")
+    model = Model(artifact)
+    trial = Trial(model, source.program)
+    comparison, fault = trial.run()
+    faults = [fault] if fault else []
+    if difference := tokenizer_difference(source.vocabulary, artifact.path, model.tokenizer):
+        text = f"The artefact's tokenizer is not the file's: {difference}. Check --source, or compile it anew."
+        faults.append(Fault(text, "the tokenizer"))
+    return Outcome(comparison, faults, [*model.notes, *trial.notes])
+
+
 class _Request(NamedTuple):
     """The start of the text, fed as a prompt, then as single tokens, then as a further run of tokens."""
 
@@ -49,13 +75,14 @@ class _Request(NamedTuple):
 
 
 class Trial:
-    def __init__(self, model: Model, graph: Graph) -> None:
-        self._session, self._manifest, self._graph = model.session, model.artifact.manifest, graph
-        manifest = self._manifest
+    def __init__(self, model: Model, program: Program) -> None:
+        self._session, self._manifest = model.session, model.artifact.manifest
+        manifest, graph = self._manifest, program.main
         self._requests, self.notes = _requests(manifest, graph, model.session.slow)
         longest = max(request.length for request in self._requests)
         self._text = list(islice(cycle(model.tokenizer.encode(samples.VERIFICATION)), longest + 1))
-        self._compiled = as_compiled(graph, manifest.options.weights, manifest.stream_divisor, model.tokenizer.encode)
+        passes = numeric_passes(program, manifest.options.weights, manifest.stream_divisor, model.tokenizer.encode)
+        self._compiled = run_passes(program, passes).main
         self._positions = sorted(
             {i for request in self._requests for i in range(request.compared_from, request.length)}
         )
@@ -88,7 +115,7 @@ class Trial:
         return comparison, fault
 
     def _overflow(self) -> Fault | None:
-        """The device may be absent, and whatever stands in for it computes in float32."""
+        """Without the device, the artefact runs in float32, where an overflow of float16 would not show."""
         if not get_target(self._manifest.target).computes_in_float16:
             return None
         peaks = self._own.peaks
@@ -105,7 +132,7 @@ class Trial:
         return None
 
     def _wrong_logits(self, answers: Sequence[tuple[Array, Array]]) -> Fault | None:
-        """Each request by itself, so that the right positions of one do not dilute the wrong ones of another."""
+        """Judges each request by itself, so that a correct one cannot hide a wrong one."""
         for positions, actual in answers:
             expected = self._rows(self._own_logits, positions)
             kl, error = divergences(expected, actual).mean(), logit_error(expected, actual)
@@ -127,7 +154,7 @@ class Trial:
         )
 
     def _wrong_by_default(self) -> Fault | None:
-        """By the median, because rounding may tip a router's choice of experts at some positions."""
+        """Judges by the median, because rounding may tip a router's choice of experts at some positions."""
         runner = self._session.fast_runner()
         for positions, actual in self._answers(runner) if runner else ():
             kls = divergences(self._rows(self._own_logits, positions), actual)

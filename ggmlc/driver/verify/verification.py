@@ -1,7 +1,6 @@
 """`verify`: checks an artefact's files, its tokenizer and its logits against the GGUF file that it was made from."""
 
 import math
-from os import PathLike
 from pathlib import Path
 from typing import Literal
 
@@ -10,19 +9,15 @@ from msgspec import Struct
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Source
 from ggmlc.driver.provenance import source_path
+from ggmlc.driver.source import SourceModel, StrPath, open_file
+from ggmlc.driver.tasks import task_of
 from ggmlc.driver.verify.comparison import Comparison
-from ggmlc.driver.verify.tokenizer_check import tokenizer_difference
-from ggmlc.driver.verify.trial import GENAI, Fault, Trial
-from ggmlc.frontends.gguf.hub import local_path
+from ggmlc.driver.verify.trial import GENAI, Fault
 from ggmlc.frontends.gguf.model_file import ModelFile, open_model
-from ggmlc.frontends.gguf.vocabulary import read_vocabulary
-from ggmlc.frontends.models.decoder import trace
-from ggmlc.ir.graph import LOGITS
-from ggmlc.runtime.model import Model, open_intact
+from ggmlc.runtime.model import open_intact
 from ggmlc.support.errors import GgmlcError, quoted, system_errors
 
 Verdict = Literal["match", "lossy", "mismatch", "intact"]  # intact: the source was not at hand
-StrPath = str | PathLike[str]
 
 
 class Verification(Struct):
@@ -54,7 +49,9 @@ def verify(
     comparison = None
     verdict: Verdict = "intact"
     if file and (adapter or not manifest.lora):
-        comparison, found = _compare(artifact, file, adapter, notes)
+        model = SourceModel(file, adapter, lambda trained_context: manifest.limits)
+        comparison, found, remarks = task_of(model).verify(artifact, model)
+        notes += remarks
         faults += [fault for fault in found if not (faults and fault.where == GENAI)]
         verdict = "match" if manifest.weights.exact else "lossy"
     return Verification(
@@ -65,24 +62,6 @@ def verify(
         notes,
         [fault.text for fault in faults] or _beyond(max_kl, comparison),
     )
-
-
-def _compare(
-    artifact: Artifact, file: ModelFile, adapter: ModelFile | None, notes: list[str]
-) -> tuple[Comparison, list[Fault]]:
-    manifest = artifact.manifest
-    graph = trace(file, manifest.limits.context, adapter)
-    if (graph.outputs[LOGITS].width, len(graph.layers)) != (manifest.model.vocabulary, manifest.model.layers):
-        raise GgmlcError(f"{file.name} is another model.", f"Give {quoted(manifest.source.name)} as --source.")
-    model = Model(artifact)
-    trial = Trial(model, graph)
-    comparison, fault = trial.run()
-    notes += [*model.notes, *trial.notes]
-    faults = [fault] if fault else []
-    if difference := tokenizer_difference(read_vocabulary(file.metadata), artifact.path, model.tokenizer):
-        text = f"The artefact's tokenizer is not the file's: {difference}. Check --source, or compile it anew."
-        faults.append(Fault(text, "the tokenizer"))
-    return comparison, faults
 
 
 def _beyond(max_kl: float | None, comparison: Comparison | None) -> list[str]:
@@ -99,7 +78,7 @@ def _adapter(artifact: Artifact, given: StrPath | None, notes: list[str]) -> Mod
     recorded = artifact.manifest.lora
     if not given:
         return _recorded(artifact, recorded, "--lora", notes) if recorded else None
-    file = open_model(local_path(given))
+    file = open_file(given)
     if recorded is None:
         raise GgmlcError(
             "The artefact was compiled without an adapter.", "Leave out --lora, or compile it with --lora."
@@ -113,7 +92,7 @@ def _adapter(artifact: Artifact, given: StrPath | None, notes: list[str]) -> Mod
 
 
 def _given(path: StrPath, recorded: Source, notes: list[str]) -> ModelFile:
-    file = open_model(local_path(path))
+    file = open_file(path)
     if file.identity() != recorded.identity:
         notes.append(f"{file.name} is not the file that the artefact was compiled from.")
     return file

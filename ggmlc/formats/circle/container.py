@@ -4,7 +4,7 @@ onert ignores the schema's fields for data outside the flatbuffer. But a flatbuf
 offsets, so its byte vectors can lie past the part that is built in memory, and be streamed there.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,6 @@ import flatbuffers
 from ggmlc import __version__
 from ggmlc.artifact.datafile import DataFile
 from ggmlc.formats.circle.schema import IDENTIFIER, Operator, circle, table
-from ggmlc.ir.types import require
-from ggmlc.targets.circle.blocks import as_stored, stored_size
 from ggmlc.weights.form import Part
 from ggmlc.weights.weight import Weight
 
@@ -38,7 +36,9 @@ class _Buffer:
 class Container:
     """What the subgraphs of one file share."""
 
-    def __init__(self) -> None:
+    def __init__(self, as_stored: Callable[[Weight], Weight]) -> None:
+        """`as_stored` gives a view of a weight whose codes are the bytes of its buffer."""
+        self._as_stored = as_stored
         self._buffers: dict[Weight | bytes, int] = {}
         self._operators: dict[int, int] = {}
 
@@ -50,20 +50,23 @@ class Container:
         return self._operators.setdefault(getattr(Operator, name), len(self._operators))
 
     def lay_out(self, subgraphs: Sequence[Any]) -> DataFile:
-        sizes = [len(content) if isinstance(content, bytes) else stored_size(content) for content in self._buffers]
+        contents = [
+            each if isinstance(each, bytes) else self._as_stored(each).plane(Part.CODES) for each in self._buffers
+        ]
+        sizes = [len(content) if isinstance(content, bytes) else content.size for content in contents]
         buffers, end = [table("Buffer")], 0
         for size in sizes:
             buffers.append(_Buffer(end + _ALIGNMENT - _LENGTH_SIZE))
             end += _ALIGNMENT + size + -size % _ALIGNMENT
         file = DataFile(_ALIGNMENT)
         file.place_bytes(self._flatbuffer(subgraphs, buffers))
-        for content, size in zip(self._buffers, sizes, strict=True):
+        for content, size in zip(contents, sizes, strict=True):
             file.place_bytes(size.to_bytes(_LENGTH_SIZE, "little").rjust(_ALIGNMENT, b"\0"))
             if isinstance(content, bytes):
                 file.place_bytes(content)
             else:
-                file.place(as_stored(content).plane(Part.CODES))
-        require(file.size < FILE_LIMIT, "a Circle file is too large to load")
+                file.place(content)
+        assert file.size < FILE_LIMIT, "a Circle file is too large to load"
         return file
 
     def _flatbuffer(self, subgraphs: Sequence[Any], buffers: Sequence[Any]) -> bytes:

@@ -1,4 +1,4 @@
-"""MindIR's protobuf messages, as far as a bundle needs them, and its ways to spell types and values."""
+"""MindIR's protobuf messages, as far as a bundle needs them, and its encodings of types and values."""
 
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
@@ -24,7 +24,7 @@ _SCHEMA = {
 }
 # The numbers of the fields that lead from the model to a parameter's bytes.
 GRAPH_FIELD, PARAMETER_FIELD, RAW_DATA_FIELD = 7, 3, 9
-REFERENCE = "REF::"  # and the name of a primitive make a node's `op_type`
+REFERENCE = "REF::"  # a node's `op_type` is this, followed by the name of a primitive
 
 
 def _message_classes() -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _number_type(value: int) -> AttributeType:
 
 
 def value_of(encoded: Proto) -> Value:
-    """None for what a bundle has no use for, such as a tensor or a graph."""
+    """An attribute's value. None for a kind that a bundle does not use, such as a tensor or a graph."""
     if encoded.type in (AttributeType.TUPLE, AttributeType.LIST):
         return list(map(value_of, encoded.values))
     if encoded.type == AttributeType.STRING:

@@ -8,34 +8,30 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from ggmlc.formats import protobuf
 from ggmlc.formats.mindir.schema import GRAPH_FIELD, PARAMETER_FIELD, RAW_DATA_FIELD, ModelProto, Proto
+from ggmlc.formats.protobuf import DELIMITED, VARINT, field_head
 from ggmlc.support.errors import DamagedArtifactError, quoted
 
 MAX_GRAPH_SIZE = 8 << 20  # without the data of parameters
 MAX_FIELDS = 200_000  # of the model, its graph and its parameters together; a parameter takes about eight
-_VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _LONGEST_VARINT = 10
 
 
 def parameter_head(tensor: Proto, size: int) -> bytes:
-    """What precedes `size` bytes of data, to make a whole model with that one parameter.
+    """The bytes that, followed by `size` bytes of data, form a model with just this parameter.
 
-    Protobuf merges messages that follow one another, so a file is such models and then one with all the rest.
+    Protobuf merges messages that follow one another, so a file is a series of these, then the rest of the model.
     """
-    head = tensor.SerializeToString() + _opening(RAW_DATA_FIELD, size)
+    head = tensor.SerializeToString() + field_head(RAW_DATA_FIELD, size)
     for field in (PARAMETER_FIELD, GRAPH_FIELD):
-        head = _opening(field, len(head) + size) + head
+        head = field_head(field, len(head) + size) + head
     return bytes(head)
 
 
-def _opening(field: int, length: int) -> bytes:
-    digits = [length >> shift & 0x7F for shift in range(0, length.bit_length() or 1, 7)]
-    return bytes([field << 3 | _DELIMITED, *(digit | 0x80 for digit in digits[:-1]), digits[-1]])
-
-
 def skim(path: Path) -> Proto:
-    """The model without its parameters' bytes. Those in the file itself become external data without a location."""
+    """The model without its parameters' bytes. Data in the file itself is given as an offset and a length."""
     try:
         if not path.stat().st_size:
             raise DecodeError
@@ -66,20 +62,20 @@ class _Skimmer:
         return model
 
     def _merge(self, message: Proto, span: _Span, but: int) -> Iterator[_Span]:
-        """Parse each field into the message, but yield the contents of those that have one number."""
+        """Parse each field into the message, except the fields numbered `but`, whose spans are yielded."""
         position = span.start
         while position < span.stop:
             key, start = self._varint(position)
-            if key & 7 == _DELIMITED:
+            if key & 7 == DELIMITED:
                 length, start = self._varint(start)
                 stop = start + length
-            elif key & 7 == _VARINT:
+            elif key & 7 == VARINT:
                 _, stop = self._varint(start)
             else:
                 stop = start + _FIXED_SIZES.get(key & 7, span.stop)
             if stop > span.stop:
                 raise DecodeError
-            skipped = key == but << 3 | _DELIMITED
+            skipped = key == protobuf.key(but, DELIMITED)
             self._parsed += 0 if skipped else stop - position
             if next(self._counter) > MAX_FIELDS or self._parsed > MAX_GRAPH_SIZE:
                 raise DamagedArtifactError(f"{quoted(self._name)} has a far larger graph than any bundle.")

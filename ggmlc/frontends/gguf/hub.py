@@ -35,7 +35,7 @@ def local_path(model: str | PathLike[str]) -> Path:
         parts = [hf_hub_download(repository, name) for name in part_names(file)]
     except GgmlcError:
         raise
-    except Exception as error:  # huggingface_hub lets the errors of its HTTP client through, and changes that client
+    except Exception as error:  # huggingface_hub raises the errors of whichever HTTP client it uses
         reason = next((line for line in str(error.__cause__ or error).splitlines() if line), type(error).__name__)
         raise GgmlcError(
             f"{quoted(model, 200)} could not be downloaded: {quoted(reason, 200)}.",

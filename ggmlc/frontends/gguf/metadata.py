@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,14 +14,17 @@ from ggmlc.support.strings import Strings
 Value: TypeAlias = bool | int | float | str | Strings | NDArray[Any]
 _T = TypeVar("_T")
 
+MAX_SIZE = 1 << 24
+
 
 class Metadata:
-    """Typed access to keys. A getter without a default requires its key. `unread` tells what nothing asked for."""
+    """Typed access to keys. A getter without a default requires its key. It notes which keys have been read."""
 
     def __init__(self, values: Mapping[str, Value], prefix: str = "") -> None:
         self.values = values
         self.prefix = prefix
         self._read: set[str] = set()
+        self._ignored: set[str] = set()
 
     def under(self, prefix: str) -> "Metadata":
         return Metadata(self.values, f"{self.prefix}{prefix}.")
@@ -28,9 +32,14 @@ class Metadata:
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self.values
 
+    def ignore(self, *patterns: str) -> None:
+        """Declare that these keys do not affect the model. A pattern may contain `*`."""
+        self._ignored.update(patterns)
+
     def unread(self) -> list[str]:
+        """The keys that were neither read nor ignored."""
         keys = (key.removeprefix(self.prefix) for key in self.values if key.startswith(self.prefix))
-        return [key for key in keys if key not in self._read]
+        return [key for key in keys if key not in self._read and not any(fnmatchcase(key, p) for p in self._ignored)]
 
     def get(self, key: str) -> Value | None:
         self._read.add(key)
@@ -38,6 +47,12 @@ class Metadata:
 
     def integer(self, key: str, default: int | None = None) -> int:
         return self._typed(key, default, int, "a whole number")
+
+    def size(self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_SIZE) -> int:
+        value = self.integer(key, default)
+        if not least <= value <= most:
+            raise self.invalid(key, f"between {least} and {most:,}, not {value:,}")
+        return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key)

@@ -1,7 +1,7 @@
 r"""How each `tokenizer.ggml.pre` cuts text into words, as PCRE2 patterns that cut where llama.cpp does.
 
-Long runs are matched by character classes alone: PCRE2 runs out of stack on a repeated group, and OpenVINO takes
-that for no match.
+Long runs are matched by character classes alone: PCRE2 runs out of stack on a repeated group, and OpenVINO then
+reports no match.
 """
 
 from typing import NamedTuple

@@ -53,7 +53,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         if added and token is None:
             raise DamagedModelError(f"The tokenizer adds a {role} token to every text, but does not name one.")
     stop_tokens = _settle_stop_tokens(tokens, eos)
-    padding = keys.integer("padding_token_id", -1)  # sound files have -1 here too, stored unsigned
+    padding = keys.integer("padding_token_id", -1)  # valid files have -1 here too, stored unsigned
     return Vocabulary(
         description=description,
         tokens=tokens.texts,
@@ -71,7 +71,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
 
 
 class _Tokens:
-    """The token list, with its kinds still open to repair."""
+    """The list of tokens, while their kinds can still be corrected."""
 
     def __init__(self, keys: Metadata) -> None:
         self._keys = keys
@@ -85,7 +85,7 @@ class _Tokens:
         self._ids: dict[bytes, int] = dict(zip(texts.take(ids), ids.tolist(), strict=True))
 
     def spelt(self, spellings: str) -> list[int]:
-        """The ids of those of the space-separated spellings that are tokens."""
+        """The ids of the given space-separated texts, for those that are tokens."""
         return [self._ids[text] for text in spellings.encode().split() if text in self._ids]
 
     def role(self, role: str, default: int | None = None) -> int | None:
@@ -97,7 +97,7 @@ class _Tokens:
         return token
 
     def claim(self, role: str, spellings: str) -> int | None:
-        """The token that the file gives a role. Failing that, one with a usual spelling becomes a control token."""
+        """The token that has this role. If the file names none, a token with a usual text becomes a control token."""
         for name in (role, _OLD_INFILL_ROLES.get(role, role)):
             if (token := self.role(name)) is not None:
                 return token
@@ -144,7 +144,7 @@ def _settle_stop_tokens(tokens: _Tokens, eos: int | None) -> tuple[int, ...]:
 
 
 def _space_eaters(tokens: _Tokens, model_name: str) -> frozenset[int]:
-    """GGUF has no key for this. Phi-3 needs it, and llama.cpp goes by the model's name."""
+    """The tokens that swallow white space after them. GGUF has no key for this, so llama.cpp goes by the model name."""
     if "phi-3" not in model_name.lower() and "phi3" not in model_name.lower():
         return frozenset()
     special = np.flatnonzero(np.isin(tokens.kinds, (Kind.CONTROL, Kind.MARKER)))

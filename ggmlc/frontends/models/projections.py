@@ -11,7 +11,7 @@ from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.ir.ops import scaled
 from ggmlc.support.errors import GgmlcError, UnsupportedModelError, quoted
-from ggmlc.weights.views import Dense
+from ggmlc.weights.views import Dense, Stacked
 from ggmlc.weights.weight import StoredWeight, Weight
 
 
@@ -34,7 +34,7 @@ class LowRank:
 class Projection:
     """For a mixture, `weight` stacks the experts' matrices, and `scale` and `bias` have a row for each expert."""
 
-    weight: StoredWeight
+    weight: Weight
     experts: int = 1
     scale: Weight | None = None
     bias: Weight | None = None
@@ -58,7 +58,8 @@ class Projection:
         """The projection that gives only these outputs, in this order."""
         rows = (np.arange(self.experts)[:, None] * (self.weight.rows // self.experts) + order).ravel()
 
-        def select(weight: StoredWeight) -> StoredWeight:
+        def select(weight: Weight) -> StoredWeight:
+            assert isinstance(weight, StoredWeight)
             return weight.selected(f"{weight.name}.{label}", rows)
 
         return replace(
@@ -80,7 +81,9 @@ class Adapter:
     def __init__(self, file: ModelFile, architecture: str) -> None:
         keys = file.metadata
         if keys.text("general.type", "") != "adapter" or keys.text("adapter.type", "") != "lora":
-            raise GgmlcError(f"{file.name} is no LoRA adapter.", "Make one with llama.cpp's convert_lora_to_gguf.py.")
+            raise GgmlcError(
+                f"{file.name} is not a LoRA adapter.", "Make one with llama.cpp's convert_lora_to_gguf.py."
+            )
         if (meant_for := keys.text("general.architecture")) != architecture:
             raise GgmlcError(
                 f"{file.name} adapts a {quoted(meant_for)} model, not a {quoted(architecture)} one.",
@@ -92,7 +95,7 @@ class Adapter:
             )
         self.tensors = Tensors(file)
         self._alpha = keys.number("adapter.lora.alpha", 0.0)
-        # The converter copies norms into some adapters, and llama.cpp passes over them.
+        # The converter copies norms into some adapters, and llama.cpp ignores them.
         self.tensors.skip(name for name in file.tensors if name.endswith("_norm.weight"))
 
     def correction(self, name: str, *shape: int, lookup: bool = False) -> LowRank | None:
@@ -115,9 +118,8 @@ class Projections:
         return self._attached(name, self._tensors.matrix(f"{name}.weight", rows, columns), (), rows)
 
     def gate(self, name: str, rows: int, columns: int) -> Projection:
-        """A narrow projection whose outputs steer others."""
-        projection = self.dense(name, rows, columns)
-        return replace(projection, weight=auxiliary(projection.weight))
+        """A projection with few outputs, such as a router. It is too sensitive to requantise."""
+        return self._attached(name, auxiliary(self._tensors.matrix(f"{name}.weight", rows, columns)), (), rows)
 
     def experts(self, name: str, experts: int, rows: int, columns: int) -> Projection:
         single = name.removesuffix("_exps")
@@ -129,7 +131,7 @@ class Projections:
         matrices = [self._tensors.matrix(f"{single}.{expert}.weight", rows, columns) for expert in range(experts)]
         if len({matrix.format for matrix in matrices}) > 1:
             raise UnsupportedModelError(f"The experts of {quoted(single)} differ in type, which is not supported.")
-        return self._attached(name, StoredWeight.stacked(f"{name}.weight", matrices), (experts,), rows)
+        return self._attached(name, Stacked(matrices, f"{name}.weight"), (experts,), rows)
 
     def embedding(self, name: str, ids: Op, rows: int, columns: int) -> Op:
         x: Op = ops.Embedding(ids, self._tensors.matrix(f"{name}.weight", rows, columns))
@@ -137,7 +139,7 @@ class Projections:
             x = ops.Add(x, ops.Linear(scaled(ops.Embedding(ids, low_rank.down), low_rank.scale), low_rank.up))
         return x
 
-    def _attached(self, name: str, weight: StoredWeight, stack: tuple[int, ...], rows: int) -> Projection:
+    def _attached(self, name: str, weight: Weight, stack: tuple[int, ...], rows: int) -> Projection:
         experts, scale, bias = weight.rows // rows, None, None
         if f"{name}.scale" in self._tensors:
             factors = self._tensors.matrix(f"{name}.scale", experts)

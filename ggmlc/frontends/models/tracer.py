@@ -1,67 +1,82 @@
-"""What the layers share while a model is traced: tensors, inputs, masks, rotary tables and state."""
+"""What blocks are given while a model is traced."""
 
-import numpy as np
+from dataclasses import dataclass
+from typing import Protocol
 
+from ggmlc.frontends.gguf.metadata import Metadata
 from ggmlc.frontends.gguf.tensors import Tensors
-from ggmlc.frontends.models.blocks.rotary import original_context, read_rotation
-from ggmlc.frontends.models.config import Config, LayerConfig
-from ggmlc.frontends.models.projections import Adapter, Projections
+from ggmlc.frontends.models.config import Config
+from ggmlc.frontends.models.projections import Adapter, Projection, Projections
 from ggmlc.ir import ops
 from ggmlc.ir.graph import IDS, POSITIONS, PRESENT
 from ggmlc.ir.node import Op
-from ggmlc.ir.types import BATCH, PAST, TOKENS, Kind, Length, TensorType
+from ggmlc.ir.state import State
+from ggmlc.ir.types import BATCH, PAST, TOKENS, Kind, TensorType
 from ggmlc.support.once import Once
-from ggmlc.weights.views import Dense
 
 
 class Tracer:
+    """What all the layers of a graph share: its inputs, its states, and values that are made only once."""
+
+    embedded: Op  # the input of the first layer
+
     def __init__(self, config: Config, tensors: Tensors, adapter: Adapter | None, context: int) -> None:
-        self.config = config
-        self.architecture = config.architecture
-        self.tensors = tensors
+        self.config, self.tensors, self.adapter, self.context = config, tensors, adapter, context
         self.projections = Projections(tensors, adapter)
         self.ids = ops.Input(IDS, TensorType((BATCH, TOKENS), Kind.INT))
+        self.positions = ops.Input(POSITIONS, TensorType((BATCH, TOKENS), Kind.INT))
         self.present = ops.Input(PRESENT, TensorType((BATCH, PAST + TOKENS), Kind.INT))
-        self.caches: dict[int, tuple[Op, Op]] = {}
-        self.state_outputs: dict[str, Op] = {}
-        self.carried: dict[str, str] = {}
-        self._positions = ops.Input(POSITIONS, TensorType((BATCH, TOKENS), Kind.INT))
-        self._context = context
-        self._once = Once()
+        self.real = ops.RealTokens(self.present, self.ids)
+        self.states: list[State] = []
+        self.notes: list[str] = []  # for the user
+        self.once = Once()
 
-    def norm(self, name: str | None, x: Op, *, scale: float = 1.0) -> Op:
-        """An RMS norm with the named gain, if any, times `scale`."""
-        gain = self.tensors.constant(f"{name}.weight", x.width) if name else self._ones(x.width)
-        if scale != 1:
-            own = gain.weight
-            gain = ops.Constant(Dense(own.name, 1, x.width, lambda *rows: own.floats(*rows) * scale), (x.width,))
-        return ops.RmsNorm(x, gain, self.config.epsilon)
+    def count(self, kind: type[State]) -> int:
+        return sum(isinstance(state, kind) for state in self.states)
 
-    def mask(self, window: int | None) -> Op:
-        return self._once(("mask", window), lambda: ops.CausalMask(self.present, self.ids, window))
 
-    def rotary_tables(self, layer: LayerConfig) -> tuple[Op, Op]:
-        def tables() -> tuple[Op, Op]:
-            return ops.RotaryTable(self._positions, *rotation, False), ops.RotaryTable(self._positions, *rotation, True)
+@dataclass(frozen=True)
+class Scope:
+    """Where a block stands: in a layer, or outside all layers. Tensor names are relative to it."""
 
-        rotation = self._once(
-            ("rotation", layer.window), lambda: read_rotation(self.config, layer, self.tensors, self._context)
-        )
-        return self._once(rotation, tables)
+    tracer: Tracer
+    layer: int | None = None
 
-    def query_temperature(self) -> Op:
-        period, strength = original_context(self.config), self.config.scales.query_temperature
-        return self._once("temperature", lambda: ops.QueryTemperature(self._positions, period, strength))
+    @property
+    def config(self) -> Config:
+        return self.tracer.config
 
-    def state(self, name: str, *shape: Length) -> ops.Input:
-        return ops.Input(name, TensorType((BATCH, *shape)))
+    @property
+    def keys(self) -> Metadata:
+        return self.config.keys
 
-    def carry(self, past: ops.Input, name: str, following: Op) -> Op:
-        """Make `following` the output that the next step takes as `past`."""
-        self.carried[past.name] = name
-        self.state_outputs[name] = following
-        return following
+    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        """This layer's value of a key that may hold a value for each layer."""
+        return self.config.per_layer(key, default, least=least)[self.layer or 0]
 
-    def _ones(self, width: int) -> ops.Constant:
-        ones = Dense("ones", 1, width, lambda start, stop: np.ones((1, width), np.float32))
-        return self._once(("ones", width), lambda: ops.Constant(ones, (width,)))
+    def name(self, tensor: str) -> str:
+        return tensor if self.layer is None else f"blk.{self.layer}.{tensor}"
+
+    def has(self, tensor: str) -> bool:
+        return self.name(tensor) in self.tracer.tensors
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        return self.tracer.tensors.shape(self.name(tensor))
+
+    def constant(self, tensor: str, *shape: int) -> ops.Constant:
+        return self.tracer.tensors.constant(self.name(tensor), *shape)
+
+    def dense(self, name: str, rows: int, columns: int) -> Projection:
+        return self.tracer.projections.dense(self.name(name), rows, columns)
+
+    def gate(self, name: str, rows: int, columns: int) -> Projection:
+        return self.tracer.projections.gate(self.name(name), rows, columns)
+
+    def experts(self, name: str, experts: int, rows: int, columns: int) -> Projection:
+        return self.tracer.projections.experts(self.name(name), experts, rows, columns)
+
+
+class Block(Protocol):
+    """A part of a model. It reads its own keys and tensors, and returns its output for the input `x`."""
+
+    def __call__(self, scope: Scope, x: Op) -> Op: ...

@@ -34,11 +34,6 @@ class Multiply(Binary):
         return np.asarray(value(self.left) * value(self.right))
 
 
-class Divide(Binary):
-    def evaluate(self, value: Values) -> Array:
-        return np.asarray(value(self.left) / value(self.right))
-
-
 def scaled(x: Op, factor: float) -> Op:
     return x if factor == 1 else Multiply(x, Scalar(factor))
 
@@ -57,19 +52,18 @@ class Unary(Op):
     def apply(self, x: Array) -> Array: ...
 
 
-class Sqrt(Unary):
-    def apply(self, x: Array) -> Array:
-        return np.asarray(np.sqrt(x))
-
-
-class Log(Unary):
-    def apply(self, x: Array) -> Array:
-        return np.asarray(np.log(x))
-
-
 class Tanh(Unary):
     def apply(self, x: Array) -> Array:
         return np.asarray(np.tanh(x))
+
+
+class SoftCap(Unary):
+    """Squashes values smoothly into the range from -cap to cap."""
+
+    cap: float
+
+    def apply(self, x: Array) -> Array:
+        return np.asarray(np.tanh(x / np.float32(self.cap)) * np.float32(self.cap))
 
 
 def _sigmoid(x: Array) -> Array:
@@ -171,7 +165,7 @@ class MatMul(Op):
 
 
 class RmsNorm(Op):
-    """Over the last axis. One op, because its squares overflow float16 unless a kernel keeps them to itself."""
+    """Over the last axis. It is one op, because its squares would overflow float16 if they were stored."""
 
     x: Op
     gain: Op

@@ -9,7 +9,7 @@ from ggmlc.ir.ops.arithmetic import softmax
 from ggmlc.ir.ops.tensor import joined
 from ggmlc.ir.types import Kind, TensorType, require
 
-# Far below any score, yet a score can be added to it in float16. A row of infinities would soften to NaN.
+# Far below any score, yet a score can be added to it in float16. With infinity, a fully masked row would give NaN.
 MASKED = -32768.0
 _QUERIES_AT_ONCE = 128  # in the interpreter, so that a long text's scores do not take gigabytes
 
@@ -85,7 +85,7 @@ def causal_mask(present: Array, tokens: int, window: int | None) -> Array:
 
 
 class CausalMask(Op):
-    """0 where a new token may attend and MASKED elsewhere. `ids` lends only its shape."""
+    """0 where a new token may attend, and MASKED elsewhere. Only the shape of `ids` is used."""
 
     present: Op  # [batch, past + tokens]: 1 for a token, 0 for padding
     ids: Op
@@ -107,7 +107,7 @@ class Append(Op):
 
     def infer(self) -> TensorType:
         require(self.past.is_float and self.new.is_float and self.new.rank == 4, "needs heads")
-        return TensorType(joined(self.past.shape, self.new.shape, 2))
+        return TensorType(joined([self.past.shape, self.new.shape], 2))
 
     def evaluate(self, value: Values) -> Array:
         return np.concatenate([value(self.past), value(self.new)], 2)
@@ -122,7 +122,7 @@ class Attention(Op):
     mask: Op
     scale: float
     soft_cap: float | None = None  # squashes the scaled scores with tanh
-    sinks: Op | None = None  # a score for each head that takes its share of the softmax and has no value
+    sinks: Op | None = None  # attention sinks: an extra score for each head, which has no value vector
 
     def infer(self) -> TensorType:
         require(self.queries.rank == self.keys.rank == 4 and self.keys.type == self.values.type, "needs heads")

@@ -1,59 +1,54 @@
-"""The ops of a gated delta network: a layer that keeps a state of fixed size in place of a cache."""
+"""The ops of recurrent layers, which keep a state of fixed size instead of a KV cache."""
 
 import math
 
 import numpy as np
 
-from ggmlc.ir.node import Array, Op, Values
+from ggmlc.ir.node import Array, MultiOp, Op, Values
 from ggmlc.ir.types import TensorType, require
 
 
-class ZeroPadding(Op):
-    """Zeroes the vectors of padding tokens, so that they leave an empty state empty."""
+class RealTokens(Op):
+    """[batch, tokens, 1]: 1 for each of this step's tokens, and 0 for padding. Only the shape of `ids` is used."""
 
-    x: Op  # [batch, tokens, width]
     present: Op  # [batch, past + tokens]
+    ids: Op
 
     def infer(self) -> TensorType:
-        require(self.x.is_float and self.x.rank == 3 and self.present.rank == 2, "ranks differ")
-        return self.x.type
+        require(self.present.rank == self.ids.rank == 2, "needs a mask and ids of rank 2")
+        return TensorType((*self.ids.shape, 1))
 
     def evaluate(self, value: Values) -> Array:
-        x = value(self.x)
-        return np.asarray(x * value(self.present)[:, -x.shape[1] :, None].astype(np.float32))
+        return value(self.present)[:, -value(self.ids).shape[1] :, None].astype(np.float32)
 
 
-class ConvolutionStep(Op):
+class CausalConvolution(MultiOp):
+    """Convolves each channel over its latest inputs. The results are the outputs and the next history."""
+
     history: Op  # [batch, channels, taps]: the latest inputs, the oldest first
     x: Op  # [batch, channels, tokens]
     kernel: Op  # [channels, taps]
+    real: Op | None = None  # marks padding that comes before the step's tokens, which is then skipped
 
-    def infer(self) -> TensorType:
+    def infer_results(self) -> tuple[TensorType, ...]:
         require(self.x.rank == 3 and self.x.shape[1] == self.kernel.shape[0], "needs a kernel for each channel")
         require(self.history.shape == (self.x.shape[0], *self.kernel.shape), "the history does not fit")
-        return self.x.type
+        return self.x.type, self.history.type
 
-    def inputs(self, value: Values) -> Array:
-        return np.concatenate([value(self.history), value(self.x)], 2)
-
-
-class CausalConvolution(ConvolutionStep):
-    def evaluate(self, value: Values) -> Array:
-        windows = np.lib.stride_tricks.sliding_window_view(self.inputs(value)[..., 1:], self.kernel.width, axis=2)
-        return np.asarray(np.einsum("bctk,ck->bct", windows, value(self.kernel)))
-
-
-class ConvolutionHistory(ConvolutionStep):
-    def infer(self) -> TensorType:
-        super().infer()
-        return self.history.type
-
-    def evaluate(self, value: Values) -> Array:
-        return self.inputs(value)[..., -self.kernel.width :]
+    def evaluate_results(self, value: Values) -> tuple[Array, ...]:
+        inputs, taps = np.concatenate([value(self.history), value(self.x)], 2), self.kernel.width
+        if self.real:
+            for row, padding in enumerate((value(self.real) == 0).sum((1, 2))):
+                inputs[row, :, padding : padding + taps] = value(self.history)[row]
+        windows = np.lib.stride_tricks.sliding_window_view(inputs[..., 1:], taps, axis=2)
+        return np.einsum("bctk,ck->bct", windows, value(self.kernel)), inputs[..., -taps:]
 
 
-class DeltaStep(Op):
-    """Token by token: decay the state, correct what it recalls for the key towards the value, and query it."""
+class DeltaRule(MultiOp):
+    """The gated delta rule. The results are the outputs and the next state.
+
+    For each token it decays the state, moves what the state recalls for the key towards the value, and queries it.
+    """
 
     state: Op  # [batch, heads, size, size]
     queries: Op  # [batch, tokens, heads, size], as are keys and values; queries and keys are made unit vectors here
@@ -63,14 +58,14 @@ class DeltaStep(Op):
     rate: Op
     epsilon: float
 
-    def infer(self) -> TensorType:
+    def infer_results(self) -> tuple[TensorType, ...]:
         require(self.values.rank == 4 and self.queries.type == self.keys.type == self.values.type, "heads differ")
         batch, tokens, heads, size = self.values.shape
         require(self.log_decay.shape == self.rate.shape == (batch, tokens, heads), "needs gates for each head")
         require(self.state.shape == (batch, heads, size, size), "the state does not fit")
-        return self.values.type
+        return self.values.type, self.state.type
 
-    def scan(self, value: Values) -> tuple[Array, Array]:
+    def evaluate_results(self, value: Values) -> tuple[Array, ...]:
         queries, keys = (
             x / np.sqrt(np.square(x).sum(-1, keepdims=True) + self.epsilon)
             for x in map(value, (self.queries, self.keys))
@@ -83,17 +78,3 @@ class DeltaStep(Op):
             state = state + key.swapaxes(2, 3) * correction
             outputs.append((queries[:, token, :, None] @ state)[:, :, 0])
         return np.stack(outputs, 1) / math.sqrt(self.values.width), state
-
-
-class DeltaRule(DeltaStep):
-    def evaluate(self, value: Values) -> Array:
-        return self.scan(value)[0]
-
-
-class DeltaState(DeltaStep):
-    def infer(self) -> TensorType:
-        super().infer()
-        return self.state.type
-
-    def evaluate(self, value: Values) -> Array:
-        return self.scan(value)[1]

@@ -1,6 +1,7 @@
 """Sources of values, and ops that only move elements."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -121,23 +122,24 @@ class Slice(Op):
         return value(self.x)[..., self.start : self.stop]
 
 
-def joined(first: Shape, second: Shape, axis: int) -> Shape:
-    require(0 <= axis < len(first) == len(second), "the ranks differ")
-    require(first[:axis] + first[axis + 1 :] == second[:axis] + second[axis + 1 :], "the other axes differ")
-    return (*first[:axis], first[axis] + second[axis], *first[axis + 1 :])
+def joined(shapes: Sequence[Shape], axis: int) -> Shape:
+    first = shapes[0]
+    require(0 <= axis < len(first), "the axis is out of bounds")
+    require(len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) == 1, "the other axes differ")
+    require(all(len(shape) == len(first) for shape in shapes), "the ranks differ")
+    return (*first[:axis], sum(shape[axis] for shape in shapes), *first[axis + 1 :])
 
 
 class Concat(Op):
-    first: Op
-    second: Op
+    parts: tuple[Op, ...]
     axis: int
 
     def infer(self) -> TensorType:
-        require(self.first.is_float and self.second.is_float, "needs floats")
-        return TensorType(joined(self.first.shape, self.second.shape, self.axis))
+        require(self.parts and all(part.is_float for part in self.parts), "needs floats")
+        return TensorType(joined([part.shape for part in self.parts], self.axis))
 
     def evaluate(self, value: Values) -> Array:
-        return np.concatenate([value(self.first), value(self.second)], self.axis)
+        return np.concatenate(list(map(value, self.parts)), self.axis)
 
 
 class Take(Op):

@@ -8,11 +8,12 @@ from pathlib import Path
 from onnx import ModelProto
 
 from ggmlc.artifact.manifest import HostCache, Limits
+from ggmlc.formats.onnx import shape_of
+from ggmlc.ir.program import MAIN
 from ggmlc.ir.types import PAST, TOKENS
+from ggmlc.support.child import log_ending
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
-from ggmlc.targets.onnx.builder import shape_of
-from ggmlc.targets.onnx.files import MODEL, onnx_name
-from ggmlc.targets.onnx.logs import log_ending
+from ggmlc.targets.onnx.files import onnx_name
 
 EXAMPLE_SOC = "Ascend310P3"
 _ONNX_FRAMEWORK = 5
@@ -27,14 +28,14 @@ def soc_version(name: str) -> str:
     """Huawei's list of chips is open, so only the form is checked."""
     if not (match := re.fullmatch(r"ascend(\d[\w-]{0,30})", name, re.IGNORECASE | re.ASCII)):
         raise GgmlcError(
-            f"{quoted(name)} is no Ascend chip.",
+            f"{quoted(name)} is not an Ascend chip.",
             f"Give Ascend and the name that `npu-smi info` shows, such as {EXAMPLE_SOC} or Ascend910B4.",
         )
     return "Ascend" + (match[1].upper() if match[1].islower() else match[1])
 
 
 def cache_lengths(cache: HostCache, limits: Limits) -> list[int]:
-    """An OM has a few fixed shapes, its gears. An open cache gets a short one too, to spare short texts its cost."""
+    """An OM has a few fixed shapes, called gears. A dynamic KV cache also gets a short gear, for short texts."""
     return [cache.length] if cache.length else sorted({limits.context // _SHORT_CACHE_SHARE or 1, limits.context})
 
 
@@ -50,9 +51,9 @@ def arguments(model: ModelProto, cache: HostCache, limits: Limits, soc: str) -> 
         for tokens in (1, limits.prefill_chunk or 1)
     ]
     return [
-        f"--model={onnx_name(MODEL)}",
+        f"--model={onnx_name(MAIN)}",
         f"--framework={_ONNX_FRAMEWORK}",
-        f"--output={MODEL}",
+        f"--output={MAIN}",
         f"--soc_version={soc}",
         "--input_format=ND",
         "--input_shape=" + ";".join(f"{name}:{shape}" for name, shape in spelled.items()),
@@ -66,7 +67,7 @@ def run(atc: Path, arguments: list[str], folder: Path) -> Path:
     log = folder / "atc.log"
     with log.open("wb") as file:
         status = subprocess.call([atc, *arguments], cwd=folder, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
-    made = sorted(folder.glob(f"{MODEL}*.om"))  # ATC may add the host's system to the name
+    made = sorted(folder.glob(f"{MAIN}*.om"))  # ATC may add the host's system to the name
     if status or not made:
         with log.open(encoding="utf-8", errors="replace") as file:
             raise GgmlcError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ggmlc.formats.mindir.schema import ELEMENTS, Value
-from ggmlc.targets.onnx.files import Location
+from ggmlc.formats.onnx import Location
 
 WHOLE_FILE, SPLIT_FILE, DATA_FILE = "model.mindir", "model_graph.mindir", "model_variables/data_0"
 CUSTOM = "Custom"
@@ -17,7 +17,7 @@ OPEN = -1  # a length that is known only when the model runs
 
 
 class State(NamedTuple):
-    """The payload's name, and the attributes by which a runtime knows it."""
+    """Portable or compiled: the name of the payload, and the attributes that tell a runtime what it is."""
 
     payload: str
     type: str
@@ -58,7 +58,7 @@ class Bundle:
     name: str
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    attributes: Mapping[str, Value]  # of the Custom node, but for those that describe the ref data and the cache
+    attributes: Mapping[str, Value]  # of the Custom node, except those that describe the ref data and the cache
     payload_name: str
     payload: Location
     ref_data: Sequence[RefData] = ()

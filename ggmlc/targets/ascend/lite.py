@@ -54,12 +54,12 @@ def lite_session(artifact: Artifact, bundle: Bundle, path: Path, cache: HostCach
         outputs = child.call(_LiteModel.predict, [geared[tensor.name] for tensor in bundle.inputs])
         return {tensor.name: output for tensor, output in zip(bundle.outputs, outputs, strict=False)}
 
-    note = "Running the OM through MindSpore Lite. ggmlc has been tested only with a stand-in for it."
+    note = "Running the OM through MindSpore Lite. ggmlc has been tested only with a mock of it."
     return Float16Session(artifact, execute, tolerance=DEVICE_TOLERANCE, notes=[note])
 
 
 def _geared(feeds: Mapping[str, Array], cache: HostCache, lengths: Sequence[int]) -> dict[str, Array]:
-    """With empty, masked slots after the cache, up to the next length that the OM has."""
+    """The inputs with the KV cache padded, by masked slots, to the next length that the OM has."""
     geared = dict(feeds)
     past = max((feeds[entry.input].shape[2] for entry in cache.entries), default=0)
     if spare := min(length for length in lengths if length >= past) - past:

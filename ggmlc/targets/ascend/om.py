@@ -11,7 +11,7 @@ _MAGIC = b"IMOD"
 
 
 def om_fault(path: Path, offset: int, size: int) -> str | None:
-    """Why these bytes are no OM, by the test that CANN's graph engine makes."""
+    """Why these bytes are not an OM, or None if they are. CANN's graph engine makes the same test."""
     with path.open("rb") as file:
         file.seek(offset)
         header = file.read(min(size, _HEADER.size))
@@ -31,4 +31,4 @@ def require_om(path: Path) -> None:
     if not path.is_file():
         raise GgmlcError(f"There is no file {quoted(str(path), 300)}.", next_step)
     if fault := om_fault(path, 0, path.stat().st_size):
-        raise GgmlcError(f"{quoted(path.name)} is no OM: {fault}.", next_step)
+        raise GgmlcError(f"{quoted(path.name)} is not an OM: {fault}.", next_step)

@@ -9,10 +9,10 @@ import msgspec
 
 from ggmlc.formats.mindir.schema import ELEMENTS, REFERENCE, Proto, Value, value_of
 from ggmlc.formats.mindir.wire import skim
+from ggmlc.formats.onnx import Location
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.ascend import bundle as names
 from ggmlc.targets.ascend.bundle import Bundle, DynamicCache, RefData, Tensor
-from ggmlc.targets.onnx.files import Location
 
 _T = TypeVar("_T")
 MAX_RANK = 16
@@ -30,7 +30,7 @@ def read_bundle(path: Path) -> Bundle:
     inputs = {value.name: value for value in model.graph.input}
     parameters = {parameter.name: parameter for parameter in model.graph.parameter}
     if strays := [name for name in node.input if name not in inputs and name not in parameters]:
-        raise DamagedArtifactError(f"The Custom node takes {quoted(strays[0])}, which is no input or parameter.")
+        raise DamagedArtifactError(f"The Custom node takes {quoted(strays[0])}, which the graph lacks.")
     listed = _converted(attributes.pop(names.REF_DATA, []), list[str], "The names of the ref data are not text.")
     last = parameters.get(node.input[-1]) if node.input else None
     if last is None or _plain(last.name) in listed or (last.data_type, len(last.dims)) != _PAYLOAD_TYPE:
@@ -61,7 +61,7 @@ def _custom_node(model: Proto, path: Path) -> tuple[Proto, dict[str, Value]]:
     kinds = [primitive.op_type for _, primitive in computing]
     next_step = "Give a bundle that ggmlc, or MindSpore Lite's converter for Ascend, wrote."
     if names.CUSTOM not in kinds:
-        raise GgmlcError(f"{quoted(path.name)} has no Custom node, so it is no bundle.", next_step)
+        raise GgmlcError(f"{quoted(path.name)} has no Custom node, so it is not a bundle.", next_step)
     kinds.remove(names.CUSTOM)
     if kinds:
         raise GgmlcError(f"{quoted(path.name)} computes {quoted(kinds[0])} beside its Custom node.", next_step)
@@ -153,5 +153,5 @@ def _file_inside(folder: Path, name: str) -> Path:
 
 
 def _plain(name: str) -> str:
-    """Without the graph's name before it."""
+    """A name without the graph's name as its prefix."""
     return name.split(":", 1)[-1]

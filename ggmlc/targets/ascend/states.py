@@ -7,6 +7,8 @@ from onnx import ModelProto, ValueInfoProto
 
 from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.manifest import HostCache
+from ggmlc.formats.onnx import element_of, external_tensors, located, read_model, require_standard, shape_of
+from ggmlc.ir.program import MAIN
 from ggmlc.targets.ascend.bundle import (
     COMPILED,
     LAYOUTS,
@@ -20,20 +22,18 @@ from ggmlc.targets.ascend.bundle import (
 )
 from ggmlc.targets.ascend.writer import BundleWriter
 from ggmlc.targets.base import Progress
-from ggmlc.targets.onnx import files
-from ggmlc.targets.onnx.builder import element_of, shape_of
 from ggmlc.targets.onnx.storage import file_range
-from ggmlc.targets.onnx.target import Lowered
+from ggmlc.targets.onnx.target import OnnxPlan
 
 _GRAPH_NAME = "decoder"
 
 
-def write_portable(lowered: Lowered, folder: Path, progress: Progress) -> dict[str, Checksum]:
+def write_portable(plan: OnnxPlan, folder: Path, progress: Progress) -> dict[str, Checksum]:
     """The cache is the zero-valued ref data and the weights are the rest. The graph points at them where they lie."""
-    model, planes = lowered.models.by_name[files.MODEL], lowered.models.planes
-    writer = BundleWriter(_GRAPH_NAME, lowered.models.size + model.ByteSize())
-    caches = _caches(lowered.cache, lowered.limits.context)
-    weights = [Tensor(tensor.name, "float16", tuple(tensor.dims)) for tensor in files.external_tensors(model)]
+    model, planes = plan.models.by_name[MAIN], plan.models.planes
+    writer = BundleWriter(_GRAPH_NAME, plan.models.size + model.ByteSize())
+    caches = _caches(plan.host_cache, plan.job.limits.context)
+    weights = [Tensor(tensor.name, "float16", tuple(tensor.dims)) for tensor in external_tensors(model)]
     locations = {weight.name: writer.store(weight, planes[weight.name]) for weight in weights}
     outputs = _tensors(model.graph.output)
     bundle = Bundle(
@@ -42,9 +42,9 @@ def write_portable(lowered: Lowered, folder: Path, progress: Progress) -> dict[s
         outputs,
         attributes_for(PORTABLE, outputs),
         PORTABLE.payload,
-        writer.store_payload(PORTABLE.payload, files.located(model, locations)),
+        writer.store_payload(PORTABLE.payload, located(model, locations)),
         [RefData(tensor, locations.get(tensor.name)) for tensor in (*caches.values(), *weights)],
-        None if lowered.cache.length else DynamicCache(False, True, LAYOUTS[0]),
+        None if plan.host_cache.length else DynamicCache(False, True, LAYOUTS[0]),
     )
     return writer.write(bundle, folder, progress)
 
@@ -60,10 +60,10 @@ def write_compiled(model: ModelProto, om: Path, folder: Path, progress: Progress
 
 
 def portable_model(bundle: Bundle, folder: Path) -> ModelProto:
-    """The payload. Where it says that its weights lie is not to be trusted: the ref data say that."""
+    """The payload as an ONNX model. Do not trust its own locations of weights: use those of the ref data."""
     file, offset, size = bundle.payload
-    model = files.read_model(folder / file, offset, size)
-    files.require_standard(model)
+    model = read_model(folder / file, offset, size)
+    require_standard(model)
     return model
 
 

@@ -11,22 +11,24 @@ import numpy as np
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import HostCache, Limits
 from ggmlc.artifact.options import Options
+from ggmlc.formats.onnx import located
 from ggmlc.ir.node import Array
+from ggmlc.ir.program import MAIN
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.ascend import atc, states
 from ggmlc.targets.ascend.bundle import COMPILED, DATA_FILE, PORTABLE, SPLIT_FILE, WHOLE_FILE, Bundle
 from ggmlc.targets.ascend.lite import lite_session
 from ggmlc.targets.ascend.om import om_fault, require_om
 from ggmlc.targets.ascend.reader import read_bundle
-from ggmlc.targets.base import OWN_FOLDER, Progress, Written
+from ggmlc.targets.base import OWN_FOLDER, Job, Plan, Progress, Written
 from ggmlc.targets.onnx import files
 from ggmlc.targets.onnx.builder import Models
 from ggmlc.targets.onnx.session import onnx_runtime_session
 from ggmlc.targets.onnx.storage import file_range
-from ggmlc.targets.onnx.target import Lowered, OnnxTarget
+from ggmlc.targets.onnx.target import OnnxPlan, OnnxTarget
 from ggmlc.targets.session import Session
 
-_UNTRIED = "ggmlc has met only stand-ins for ATC and MindSpore Lite, and has never run on an Ascend device."
+_UNTRIED = "This target has been tested only with mocks of ATC and MindSpore Lite, and never on an Ascend device."
 
 
 class AscendTarget(OnnxTarget):
@@ -43,25 +45,8 @@ class AscendTarget(OnnxTarget):
             return Path(options.om).stat().st_size
         return 3 * size if options.soc and atc.find() else 0  # as ONNX, as the OM, and in the new bundle
 
-    def write(self, lowered: Lowered, folder: Path, progress: Progress) -> Written:
-        checksums, options = states.write_portable(lowered, folder, progress), lowered.options
-        if options.om or (options.soc and atc.find()):
-            bundle = read_bundle(folder / (WHOLE_FILE if WHOLE_FILE in checksums else SPLIT_FILE))
-            return _compile(bundle, lowered.cache, lowered.limits, options, folder, progress)
-        soc = atc.soc_version(options.soc or atc.EXAMPLE_SOC)
-        arguments = atc.arguments(lowered.models.by_name[files.MODEL], lowered.cache, lowered.limits, soc)
-        return Written(
-            checksums,
-            {"state": "portable", "atc_command": shlex.join(["atc", *arguments])},
-            notes=[
-                f"{'No --soc was given' if atc.find() else 'ATC is not on the PATH'}, so the bundle is portable: "
-                "it holds the ONNX graph, which ONNX Runtime runs, and no OM.",
-                f"Finish it on an Ascend machine{'' if options.soc else ', naming its chip'}: "
-                f"ggmlc compile {OWN_FOLDER} --target ascend --soc {soc}",
-                _UNTRIED,
-            ],
-            not_checked=["ATC has not compiled it.", _UNTRIED],
-        )
+    def plan(self, job: Job) -> Plan:
+        return _Plan(job, self.table)
 
     def finish(self, artifact: Artifact, options: Options, folder: Path, progress: Progress) -> Written:
         bundle, _, cache = _open(artifact)
@@ -99,8 +84,30 @@ class AscendTarget(OnnxTarget):
             return np.zeros(zeros[name].shape, zeros[name].element)
 
         model = states.portable_model(bundle, artifact.path)
-        files.located(model, bundle.stored)
+        located(model, bundle.stored)
         return onnx_runtime_session(artifact, model, allocate)
+
+
+class _Plan(OnnxPlan):
+    def save(self, folder: Path, progress: Progress) -> Written:
+        checksums, options = states.write_portable(self, folder, progress), self.job.options
+        if options.om or (options.soc and atc.find()):
+            bundle = read_bundle(folder / (WHOLE_FILE if WHOLE_FILE in checksums else SPLIT_FILE))
+            return _compile(bundle, self.host_cache, self.job.limits, options, folder, progress)
+        soc = atc.soc_version(options.soc or atc.EXAMPLE_SOC)
+        arguments = atc.arguments(self.models.by_name[MAIN], self.host_cache, self.job.limits, soc)
+        return Written(
+            checksums,
+            {"state": "portable", "atc_command": shlex.join(["atc", *arguments])},
+            notes=[
+                f"{'No --soc was given' if atc.find() else 'ATC is not on the PATH'}, so the bundle is portable: "
+                "it holds the ONNX graph, which ONNX Runtime runs, and no OM.",
+                f"Finish it on an Ascend machine{'' if options.soc else ', naming its chip'}: "
+                f"ggmlc compile {OWN_FOLDER} --target ascend --soc {soc}",
+                _UNTRIED,
+            ],
+            not_checked=["ATC has not compiled it.", _UNTRIED],
+        )
 
 
 def _open(artifact: Artifact) -> tuple[Bundle, Path, HostCache]:
@@ -118,7 +125,7 @@ def _compile(
 ) -> Written:
     """Replace the portable bundle in `folder` by a compiled one."""
     model, details = states.portable_model(portable, folder), {"state": "compiled"}
-    checked, not_checked = ["The OM's header is sound."], [_UNTRIED]
+    checked, not_checked = ["The OM's header is valid."], [_UNTRIED]
     with TemporaryDirectory(dir=folder) as scratch:
         if options.om:
             om = Path(options.om)
@@ -128,7 +135,7 @@ def _compile(
             arguments = atc.arguments(model, cache, limits, soc)
             details["atc_command"] = shlex.join(["atc", *arguments])
             planes = {name: file_range(folder / file, *extent) for name, (file, *extent) in portable.stored.items()}
-            files.save(Models({files.MODEL: model}, planes), Path(scratch), progress)
+            files.save(Models({MAIN: model}, planes), Path(scratch), progress)
             progress.stage("Compiling with ATC")
             om = atc.run(compiler, arguments, Path(scratch))
             require_om(om)

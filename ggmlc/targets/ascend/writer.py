@@ -18,10 +18,10 @@ from ggmlc.formats.mindir.schema import (
     attribute,
 )
 from ggmlc.formats.mindir.wire import parameter_head
+from ggmlc.formats.onnx import Location
 from ggmlc.targets.ascend import bundle as names
 from ggmlc.targets.ascend.bundle import Bundle, Tensor
 from ggmlc.targets.base import Progress
-from ggmlc.targets.onnx.files import Location
 from ggmlc.weights.weight import Plane
 
 SPLIT_ABOVE = 1 << 30
@@ -67,7 +67,7 @@ class BundleWriter:
         )
 
     def write(self, bundle: Bundle, folder: Path, progress: Progress) -> dict[str, Checksum]:
-        """For a bundle whose locations are those that this writer gave."""
+        """Write a bundle whose locations came from this writer."""
         self._add_graph(bundle)
         if self._split:
             (folder / names.SPLIT_FILE).write_bytes(self._model.SerializeToString())
@@ -142,6 +142,6 @@ def _abstract(results: Sequence[Tensor]) -> Proto:
 
 
 def _padding(offset: int) -> bytes:
-    """A model of only a blank comment, as long as aligns what would otherwise lie at `offset`."""
+    """Padding that aligns the data which would otherwise lie at `offset`. It is a model with only a blank comment."""
     shortest = ModelProto(doc_string="").ByteSize()
     return bytes(ModelProto(doc_string=" " * (-(offset + shortest) % ALIGNMENT)).SerializeToString())

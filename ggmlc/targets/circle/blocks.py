@@ -19,7 +19,7 @@ def block_format(weight: Weight) -> BlockFormat | None:
 
 
 def as_stored(weight: Weight) -> Weight:
-    """A weight without offsets as one whose only plane is the bytes of its Circle tensor."""
+    """A view of a weight without offsets, whose codes are the bytes of its Circle tensor."""
     format = block_format(weight)
     return Blocks(weight, format) if format else Dense.of(weight, Element.F32)
 

@@ -1,4 +1,4 @@
-"""A Circle subgraph under construction from an IR graph, and the phrases that lowerings share."""
+"""A Circle subgraph under construction from an IR graph, with helpers for the lowerings."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from ggmlc.formats.circle.schema import Type, circle, table
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.targets.circle.blocks import block_format
+from ggmlc.targets.table import Lowering
 from ggmlc.weights.weight import Weight
 
 Shape = tuple[int, ...]
@@ -29,16 +30,13 @@ def shape_of(node: Op) -> Shape:
     return tuple(map(node.size, range(node.rank)))
 
 
-class Builder:
+class Builder(Lowering[Tensor]):
     def __init__(self, container: Container) -> None:
-        self.values: dict[Op, Tensor] = {}
+        super().__init__()
         self._container = container
         self._tensors: list[Any] = []
         self._operators: list[Any] = []
         self._constants: dict[tuple[Weight | bytes, Shape, int], Tensor] = {}
-
-    def __getitem__(self, node: Op) -> Tensor:
-        return self.values[node]
 
     def tensor(self, shape: Shape, type: int, name: str = "", buffer: int = 0) -> Tensor:
         number = len(self._tensors)
@@ -106,7 +104,7 @@ class Builder:
         return self.op("GATHER", [rows, indices], indices.shape + rows.shape[1:], "GatherOptions", type, axis=0)
 
     def subgraph(self, name: str, graph: Graph) -> Any:
-        """Once every node of the graph has its value."""
+        """Call this after the graph has been lowered."""
         for output, node in graph.outputs.items():
             self._tensors[self[node].number].name = output
         return table(

@@ -43,7 +43,7 @@ class Digits(Weight):
 
 
 def needs_digits(weight: Weight) -> bool:
-    """Rows of a single group are requantised ones, whose codes are too wide."""
+    """A row that is a single group comes from requantising, and its codes are too wide for two digits."""
     return weight.form.group == GROUP < weight.columns
 
 
@@ -54,7 +54,7 @@ def split_digits(graph: Graph) -> Graph:
     @cache
     def doubled(x: Op, radix: int) -> Op:
         groups = ops.Reshape(x, x.rank - 1, (-1, GROUP))
-        return ops.Reshape(ops.Concat(ops.Multiply(groups, ops.Scalar(radix)), groups, x.rank), x.rank - 1, (-1,))
+        return ops.Reshape(ops.Concat((ops.Multiply(groups, ops.Scalar(radix)), groups), x.rank), x.rank - 1, (-1,))
 
     def rule(node: Op) -> Op:
         if not isinstance(node, ops.Linear | ops.Embedding) or not needs_digits(node.weight):

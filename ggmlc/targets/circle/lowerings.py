@@ -14,7 +14,7 @@ from ggmlc.targets.circle.builder import ABSENT, Builder, Tensor, shape_of
 from ggmlc.targets.table import MIXTURE_OPS, NO_SINKS, RECURRENT_OPS, Condition, OpTable
 from ggmlc.weights.linear_formats import q8_0
 
-TABLE: OpTable[Builder, Tensor] = OpTable("Circle")
+TABLE: OpTable[Builder] = OpTable("Circle")
 
 _FOUR_AXES: Condition[Any] = Condition("at most four axes", lambda op: op.rank <= 4)
 # The runtime's other conditions always hold: a weight is a matrix, its rows are looked up, and integers are int32.
@@ -27,18 +27,13 @@ _FIT_INDICES: Condition[ops.Embedding] = Condition(
 def _direct(op: type[Op], name: str, options: str | None = None, *conditions: Condition[Any], **fields: Any) -> None:
     """An op whose operands are the vendor's inputs, in order."""
     TABLE.native(op, name, *conditions)(
-        lambda net, node: net.op(
-            name, [*map(net.__getitem__, node.operands.values())], shape_of(node), options, **fields
-        )
+        lambda net, node: net.op(name, net.operands(node), shape_of(node), options, **fields)
     )
 
 
 _direct(ops.Add, "ADD", "AddOptions", _FOUR_AXES)
 _direct(ops.Subtract, "SUB", "SubOptions", _FOUR_AXES)
 _direct(ops.Multiply, "MUL", "MulOptions", _FOUR_AXES)
-_direct(ops.Divide, "DIV", "DivOptions", _FOUR_AXES)
-_direct(ops.Sqrt, "SQRT")
-_direct(ops.Log, "LOG")
 _direct(ops.Tanh, "TANH")
 _direct(ops.Sigmoid, "LOGISTIC")
 _direct(ops.Gelu, "GELU", "GeluOptions", approximate=True)
@@ -57,9 +52,7 @@ TABLE.native(ops.Transpose, "TRANSPOSE", _FOUR_AXES)(
     lambda net, op: net.op("TRANSPOSE", [net[op.x], net.ints(*op.order)], shape_of(op))
 )
 TABLE.native(ops.Concat, "CONCATENATION")(
-    lambda net, op: net.op(
-        "CONCATENATION", [net[op.first], net[op.second]], shape_of(op), "ConcatenationOptions", axis=op.axis
-    )
+    lambda net, op: net.op("CONCATENATION", net.operands(op), shape_of(op), "ConcatenationOptions", axis=op.axis)
 )
 TABLE.native(ops.Sum, "SUM")(
     lambda net, op: net.op("SUM", [net[op.x], net.ints(op.axis)], shape_of(op), "ReducerOptions")
@@ -108,6 +101,7 @@ def _q8_0_embedding(net: Builder, op: ops.Embedding) -> Tensor:
 
 TABLE.native(ops.Embedding, "GATHER", _FIT_INDICES)(lambda net, op: net.gather(net.matrix(op.weight), net[op.ids]))
 
+TABLE.decomposed(ops.SoftCap, "MUL, TANH", decompose.soft_cap)
 TABLE.decomposed(ops.Silu, "LOGISTIC, MUL", decompose.silu)
 # onert's ROPE turns every token by the first one's angles.
 TABLE.decomposed(ops.Rotary, "SLICE, CONCATENATION, MUL, ADD", decompose.rotary)

@@ -76,7 +76,7 @@ class OnertModel:
 
 
 def _read_signatures(path: Path) -> dict[str, Signature]:
-    """The C API tells no names."""
+    """Read from the file, because onert's C API does not give the names of inputs and outputs."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         model = circle.Model.Model.GetRootAs(data)
         for code in map(model.OperatorCodes, range(model.OperatorCodesLength())):

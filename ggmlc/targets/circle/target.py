@@ -2,45 +2,42 @@
 
 import math
 from collections.abc import Mapping
+from itertools import zip_longest
 from pathlib import Path
 
 from ggmlc.artifact.datafile import DataFile
 from ggmlc.artifact.folder import Artifact
-from ggmlc.artifact.manifest import Limits
 from ggmlc.artifact.options import Options
 from ggmlc.formats.circle.container import FILE_LIMIT, Container
 from ggmlc.ir.graph import Graph
-from ggmlc.ir.types import TOKENS
-from ggmlc.passes import run_passes
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.split_layers import split_layers
-from ggmlc.passes.static import DECODE, PREFILL, bind_lengths, host_cache_graph
 from ggmlc.passes.weights import split_offsets
 from ggmlc.support.errors import GgmlcError
 from ggmlc.support.units import byte_size
-from ggmlc.targets.base import Plan, Progress, Target, Written, interface_of
-from ggmlc.targets.circle.blocks import block_format, stored_size
+from ggmlc.targets.base import Job, Plan, Progress, Written, interface_of
+from ggmlc.targets.circle.blocks import as_stored, block_format, stored_size
 from ggmlc.targets.circle.builder import Builder, shape_of
 from ggmlc.targets.circle.digits import Digits, needs_digits, split_digits
 from ggmlc.targets.circle.lowerings import TABLE
 from ggmlc.targets.circle.session import FILES, CircleSession
-from ggmlc.targets.host_cache import describe_host_cache
 from ggmlc.targets.session import Session
-from ggmlc.targets.table import Support
+from ggmlc.targets.static import StaticTarget, describe_host_cache, first_graph
 from ggmlc.weights.form import Element
 from ggmlc.weights.views import Offsets, Widened
 from ggmlc.weights.weight import Weight
 
 WEIGHT_LIMIT = FILE_LIMIT - (64 << 20)  # of one file. The rest is room for its graphs, which take a few megabytes.
 _VALUE_LIMIT = 1 << 30  # onert places the values that are alive together by 32-bit offsets
-_NODE_SIZE = 320  # about what a node adds to a file, over both subgraphs
+_NODE_SIZE = 160  # about what a node adds to a file
 
 
-class CircleTarget(Target):
+class CircleTarget(StaticTarget):
     name = "circle"
     table = TABLE
     accepts = frozenset({"prefill_chunk"})
     computes_in_float16 = False
+    weight_passes = (split_offsets, split_digits)
 
     def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
         """ggml's blocks where the codes fit them, and float32 elsewhere. Offsets are a float32 matrix of their own."""
@@ -52,44 +49,48 @@ class CircleTarget(Target):
             form, size = f"{form}+offset", size + stored_size(Offsets(weight))
         return [Layout(weight, form, size)]
 
-    def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
-        assert limits.prefill_chunk is not None
-        steps = {PREFILL: limits.prefill_chunk, DECODE: 1}
-        TABLE.validate(graph, Support.NATIVE, Support.DECOMPOSED)
-        legal = legalized(host_cache_graph(graph, limits.context, limits.context))
-        prefill = bind_lengths(legal, {TOKENS: steps[PREFILL]})
-        _require_small_values(prefill)
-        parts = split_layers(legal, stored_size, WEIGHT_LIMIT)
-        size = sum(sum(map(stored_size, part.weights)) + _NODE_SIZE * len(part.nodes) for part in parts)
-
-        def write(folder: Path, progress: Progress) -> Written:
-            progress.stage("Writing weights", size)
-            checksums = {
-                name: lay_out(part, steps).write(folder / name, progress.advance)
-                for name, part in zip(_file_names(len(parts)), parts, strict=True)
-            }
-            notes = [f"onert loads files under 2 GiB, so the model is in {len(parts)} files."] if parts[1:] else []
-            return Written(checksums, {FILES: list(checksums)}, notes, not_checked=["It has not run on a device."])
-
-        return Plan(size, interface_of(prefill), write, describe_host_cache(graph, prefill, limits.context))
+    def plan(self, job: Job) -> Plan:
+        return _Plan(job)
 
     def load(self, artifact: Artifact) -> Session:
         return CircleSession(artifact)
 
 
-def legalized(graph: Graph) -> Graph:
-    return run_passes(graph, split_offsets, split_digits, TABLE.legalize)
+class _Plan(Plan):
+    def __init__(self, job: Job) -> None:
+        for graph in job.legal.graphs.values():
+            _require_small_values(graph)
+        parts = {name: split_layers(graph, stored_size, WEIGHT_LIMIT) for name, graph in job.legal.graphs.items()}
+        self._files = [
+            {name: graph for name, graph in zip(parts, graphs, strict=True) if graph}
+            for graphs in zip_longest(*parts.values())
+        ]
+        self.size = sum(map(_file_size, self._files))
+        self.interface, self.host_cache = interface_of(first_graph(job)), describe_host_cache(job)
+
+    def write(self, folder: Path, progress: Progress) -> Written:
+        progress.stage("Writing weights", self.size)
+        count = len(self._files)
+        checksums = {
+            name: lay_out(graphs).write(folder / name, progress.advance)
+            for name, graphs in zip(_file_names(count), self._files, strict=True)
+        }
+        notes = [f"onert loads only files under 2 GiB, so the model is in {count} files."] if count > 1 else []
+        return Written(checksums, {FILES: list(checksums)}, notes, not_checked=["It has not run on a device."])
 
 
-def lay_out(graph: Graph, steps: Mapping[str, int]) -> DataFile:
-    """A file with a named subgraph for each count of tokens, all over the same buffers."""
-    container, subgraphs = Container(), []
-    for name, tokens in steps.items():
-        static, net = bind_lengths(graph, {TOKENS: tokens}), Builder(container)
-        for node in static.nodes:
-            net.values[node] = TABLE.lower(net, node)
-        subgraphs.append(net.subgraph(name, static))
+def lay_out(graphs: Mapping[str, Graph]) -> DataFile:
+    """A file with a subgraph for each graph. They share their buffers."""
+    container, subgraphs = Container(as_stored), []
+    for name, graph in graphs.items():
+        TABLE.lower(net := Builder(container), graph)
+        subgraphs.append(net.subgraph(name, graph))
     return container.lay_out(subgraphs)
+
+
+def _file_size(graphs: Mapping[str, Graph]) -> int:
+    weights = {weight for graph in graphs.values() for weight in graph.weights}
+    return sum(map(stored_size, weights)) + _NODE_SIZE * sum(len(graph.nodes) for graph in graphs.values())
 
 
 def _require_small_values(graph: Graph) -> None:

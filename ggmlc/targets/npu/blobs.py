@@ -14,14 +14,15 @@ from xxhash import xxh3_128_hexdigest
 
 from ggmlc.artifact.checksums import Checksum, digest_of_files
 from ggmlc.artifact.folder import Artifact
+from ggmlc.ir.program import MAIN
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.npu.machine import Machine
 from ggmlc.targets.npu.pipeline import read_properties
 from ggmlc.targets.openvino.caches import user_cache
-from ggmlc.targets.openvino.writer import MODEL, WEIGHTS_FILE, xml_name
+from ggmlc.targets.openvino.writer import WEIGHTS_FILE, xml_name
 
 BLOB_FILE = "openvino_model.blob"  # the blob that was asked for last
-MODEL_FILE = xml_name(MODEL)
+MODEL_FILE = xml_name(MAIN)
 
 
 class Blob(Struct, frozen=True):
@@ -59,12 +60,12 @@ def require_fit(details: Details, platform: str) -> None:
     if details.unfit_for_platform == platform:
         raise GgmlcError(
             f"The artefact's tied embedding has 4-bit codes, which the NPU {platform} cannot look up.",
-            f"Compile its GGUF file with --platform {platform}, or on this machine, which widens them exactly.",
+            f"Compile its GGUF file again, with --platform {platform} or without --platform.",
         )
 
 
 class CachedBlob:
-    """Outside the artefact, which may be read-only or in use, and whose files stay as its manifest lists them."""
+    """A blob in the user's cache. Loading never changes the artefact, which may be read-only or in use."""
 
     def __init__(self, artifact: Artifact, platform: str, machine: Machine) -> None:
         self._artifact, self._platform, self._machine = artifact, platform, machine
@@ -73,7 +74,7 @@ class CachedBlob:
         self.folder = user_cache() / "npu" / xxh3_128_hexdigest(msgspec.json.encode(stamp))
 
     def find(self) -> Path | None:
-        """A blob is named by its checksum."""
+        """A cached blob is named by its checksum, so a damaged one is not found."""
         return next((blob for blob in self.folder.glob("*.blob") if blob.stem == Checksum.of_file(blob).xxh3), None)
 
     def build(self) -> Path:

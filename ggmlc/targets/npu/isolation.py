@@ -1,29 +1,78 @@
-"""Keeps one text from seeing the last one's.
+"""Keeps a request from seeing the previous one.
 
-The pipeline takes a prompt of one token for a step of decoding. It rewinds its cache by the position, but leaves the
-last text's slots unmasked and its recurrent state in place. In a server, that text is another client's.
+NPUW treats a one-token prompt as a decoding step, and would attend to the previous request's KV cache. It also keeps
+that request's recurrent state. The graph therefore masks every cache slot past the token's position, and clears the
+recurrent state at position zero.
 """
 
+from functools import cache
+
+import numpy as np
+
+from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
 from ggmlc.ir.graph import IDS, POSITIONS, PRESENT, Graph
+from ggmlc.ir.node import Array, Op, Values
+from ggmlc.ir.state import RecurrentState
+from ggmlc.ir.types import TensorType
 from ggmlc.targets.openvino.builder import Builder
 
 
-def forget_last_text(net: Builder, graph: Graph) -> None:
-    """Make the inputs agree with the positions, which say how many tokens came before."""
-    mask = graph.inputs[PRESENT]
-    present, ids = net[mask], net[graph.inputs[IDS]]
-    position = net.op("ReduceMax", 1, net.input(POSITIONS), net.ints([1]), keep_dims=True)
+class OwnSlots(Op):
+    """The attention mask, limited to as many cached tokens as the last position has before it."""
 
-    ranks = net.running_sum(present, 1)
-    slots = net.indices(present, 1)
-    new = net.compare("GreaterEqual", slots, net.binary("Subtract", net.length(present, [1]), net.length(ids, [1])))
-    own = net.compare("LogicalOr", net.unsqueeze(new, 0), net.compare("LessEqual", ranks, position))
-    net.ports[mask] = net.binary("Multiply", present, net.convert(own, "i64"))
+    present: Op
+    positions: Op
 
-    continues = net.convert(net.compare("Greater", position, net.ints(0)), "f32")
-    for name, following in graph.carried.items():
-        if not isinstance(graph.outputs[following], ops.Append):
-            state = graph.inputs[name]
-            factor = net.unsqueeze(continues, list(range(2, state.rank)))
-            net.ports[state] = net.binary("Multiply", net[state], factor)
+    def infer(self) -> TensorType:
+        return self.present.type
+
+    def evaluate(self, value: Values) -> Array:
+        present, positions = value(self.present), value(self.positions)
+        new = np.arange(present.shape[1]) >= present.shape[1] - positions.shape[1]
+        return np.asarray(present * (new | (present.cumsum(1) <= positions.max(1, keepdims=True))))
+
+
+class Continues(Op):
+    """For each text, 0 if this step is its first token alone, and 1 if not. It has `axes` axes, to broadcast."""
+
+    positions: Op
+    axes: int
+
+    def infer(self) -> TensorType:
+        return TensorType((self.positions.shape[0], *[1] * (self.axes - 1)))
+
+    def evaluate(self, value: Values) -> Array:
+        return np.asarray(value(self.positions).max(1) > 0, np.float32).reshape(-1, *[1] * (self.axes - 1))
+
+
+def forget_last_request(graph: Graph) -> Graph:
+    if not graph.states:
+        return graph
+    positions = graph.inputs.get(POSITIONS) or ops.Input(POSITIONS, graph.inputs[IDS].type)
+    recurrent = {graph.inputs[state.input] for state in graph.states if isinstance(state, RecurrentState)}
+    continues = cache(Continues)
+
+    def rule(node: Op) -> Op:
+        if node is graph.inputs[PRESENT]:
+            return OwnSlots(node, positions)
+        return ops.Multiply(node, continues(positions, node.rank)) if node in recurrent else node
+
+    return graph.rewritten(rule)
+
+
+def lower_own_slots(net: Builder, op: OwnSlots) -> Port:
+    present, positions = net[op.present], net[op.positions]
+    cached = net.binary("Subtract", net.length(present, [1]), net.length(positions, [1]))
+    new = net.unsqueeze(net.compare("GreaterEqual", net.indices(present, 1), cached), 0)
+    accounted_for = net.compare("LessEqual", net.running_sum(present, 1), _last(net, positions))
+    return net.binary("Multiply", present, net.convert(net.compare("LogicalOr", new, accounted_for), "i64"))
+
+
+def lower_continues(net: Builder, op: Continues) -> Port:
+    continues = net.convert(net.compare("Greater", _last(net, net[op.positions]), net.ints(0)), "f32")
+    return net.unsqueeze(continues, list(range(2, op.axes)))
+
+
+def _last(net: Builder, positions: Port) -> Port:
+    return net.once(("last", positions), lambda: net.op("ReduceMax", 1, positions, net.ints([1]), keep_dims=True))

@@ -1,4 +1,4 @@
-"""Where the NPU needs an op written otherwise than the CPU and the GPU do."""
+"""The ops that the NPU needs in another form than the CPU and the GPU do."""
 
 from functools import partial
 
@@ -6,14 +6,14 @@ import numpy as np
 
 from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
-from ggmlc.ir.graph import PRESENT
+from ggmlc.targets.npu import isolation
 from ggmlc.targets.npu.weights import PairedCodes
-from ggmlc.targets.openvino import attention, lowerings, recurrent
+from ggmlc.targets.openvino import attention, lowerings
 from ggmlc.targets.openvino.builder import Builder
 from ggmlc.targets.table import NO_SINKS, Condition, OpTable
 from ggmlc.weights.form import Part
 
-TABLE: OpTable[Builder, Port] = OpTable("npu")
+TABLE: OpTable[Builder] = OpTable("npu")
 
 
 def _product(net: Builder, left: Port, right: Port, transposed: bool = False) -> Port:
@@ -52,29 +52,13 @@ def _embedding_from_bytes(net: Builder, op: ops.Embedding) -> Port:
 
 
 def _capped_attention(net: Builder, op: ops.Attention) -> Port:
-    """Within four axes, which the NPU 3720 needs. Scaling the queries first keeps the scores within float16."""
+    """Uses at most four axes, as the NPU 3720 needs. Scaling the queries first keeps the scores within float16."""
     assert op.soft_cap
     queries = net.binary("Multiply", net[op.queries], net.floats(op.scale / op.soft_cap))
     scores = _product(net, queries, attention.for_each_query_head(net, op, op.keys), transposed=True)
     capped = net.binary("Multiply", net.op("Tanh", 1, scores), net.floats(op.soft_cap))
     shares = net.op("Softmax", 8, net.binary("Add", capped, net[op.mask]), axis="-1")
     return _product(net, shares, attention.for_each_query_head(net, op, op.values))
-
-
-def _history_after_padding(net: Builder, op: ops.ConvolutionStep) -> Port:
-    """The pipeline pads a prompt's last chunk on the left, which would part its tokens from their history."""
-    joined = recurrent.history_and_inputs(net, op)
-
-    def order() -> Port:
-        present = net.input(PRESENT)
-        tokens = net.length(net[op.x], [2])
-        padding = net.binary("Subtract", tokens, net.sum(net.slice(present, 1, net.op("Negative", 1, tokens)), 1, True))
-        slots = net.indices(joined, 2)
-        moved = net.binary("Maximum", net.binary("Subtract", slots, padding), net.ints(0))
-        is_history = net.compare("Less", moved, net.ints(op.kernel.width))
-        return net.op("Select", 1, is_history, moved, slots, element="i64", auto_broadcast="numpy")
-
-    return net.once(("moved", joined), lambda: net.op("Gather", 8, joined, order(), net.ints(2), batch_dims=1))
 
 
 _PAIRED: Condition[ops.Embedding] = Condition("4-bit codes", lambda op: isinstance(op.weight, PairedCodes))
@@ -85,12 +69,8 @@ TABLE.native(ops.Attention, "ScaledDotProductAttention", Condition("no soft cap"
     attention.attention
 )
 TABLE.native(ops.Attention, "MatMul, Tanh, Softmax", NO_SINKS)(_capped_attention)
-TABLE.native(ops.CausalConvolution, "Gather, GroupConvolution")(
-    partial(recurrent.convolution, inputs=_history_after_padding)
-)
-TABLE.native(ops.ConvolutionHistory, "Gather, Slice")(
-    partial(recurrent.convolution_history, inputs=_history_after_padding)
-)
+TABLE.native(isolation.OwnSlots, "CumSum, Multiply")(isolation.lower_own_slots)
+TABLE.native(isolation.Continues, "Greater")(isolation.lower_continues)
 TABLE.removed([ops.ExpertLinear], "MatMul by every expert")
 TABLE.removed([ops.RotaryTable, ops.QueryTemperature], "Gather from a table")
 TABLE.entries = lowerings.TABLE.entries | TABLE.entries

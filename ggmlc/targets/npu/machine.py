@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ggmlc.support.child import Child, ChildError
-from ggmlc.support.errors import GgmlcError, quoted
-from ggmlc.targets import choose
+from ggmlc.support.child import Child, ChildError, log_ending
+from ggmlc.support.choices import choose
+from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.npu.costs import PLATFORMS
 from ggmlc.targets.npu.pipeline import COMPRESSED_WEIGHTS, Properties, alternatives
 
@@ -38,7 +38,7 @@ class Machine:
         return platform == self.device or self.cross_compiles
 
     def compiler_properties(self, properties: Properties, platform: str) -> dict[str, str]:
-        """The pipeline tunes itself only when it sees a device, so all that it would choose is spelled out."""
+        """NPUW tunes itself only when it sees a device. Setting everything here gives the same blob without one."""
         chosen = self._tuning(platform) | dict(properties)
         # An older driver rejects the property. The pipeline itself keeps weights out of a blob, so it needs none.
         if platform != self.device or "CACHE_MODE" in self.offered:
@@ -59,9 +59,8 @@ class Machine:
                 return {name: value for name, value in attempt.items() if name != _PREFILL_CONFIG}
             except ChildError as failure:
                 failures.append(failure)
-        said = [line.partition(" failed : ")[2] for line in failures[0].log if " failed : " in line]
         raise GgmlcError(
-            failures[0].cause + "".join(f" It said {quoted(line, 300)}." for line in said[:1]),
+            failures[0].cause,
             f"Compile for the NPU {platform} with another --context, --prefill-chunk or --weights, or for gpu or cpu.",
         )
 
@@ -91,7 +90,11 @@ def survey() -> Machine:
 
 
 def _openvino() -> Child["_Plugin"]:
-    return Child("Intel's NPU compiler", _Plugin, next_step="Update the NPU's driver, or compile for gpu or cpu.")
+    def first_failure(log: list[str]) -> str:
+        return log_ending([line.partition(" failed : ")[2] for line in log if " failed : " in line][:1])
+
+    next_step = "Update the NPU's driver, or compile for gpu or cpu."
+    return Child("Intel's NPU compiler", _Plugin, next_step=next_step, explain=first_failure)
 
 
 class _Plugin:

@@ -1,7 +1,6 @@
-"""The properties of NPUW, the NPU plugin's pipeline, which makes static prefill and decode models of a stateful one."""
+"""The properties of NPUW, the NPU plugin's pipeline. It makes static prefill and decode models of a stateful one."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
@@ -10,9 +9,9 @@ import msgspec
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
-from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
+from ggmlc.targets.npu.partitioning import can_be_partitioned
 from ggmlc.targets.openvino.serving import save_server_graph
 
 Properties: TypeAlias = Mapping[str, str]
@@ -20,9 +19,7 @@ Properties: TypeAlias = Mapping[str, str]
 CONFIG_FILE = "npu_config.json"
 _ALIGNMENT = 64  # the pipeline rounds its lengths up to this
 DEFAULT_CAPACITY = 1152  # the slots of its KV cache when GenAI is given no lengths
-_DEFAULT_CHUNK = 1024
-# The pipeline compiles a layer once if it finds five alike. With fewer it cuts the graph anywhere, and often breaks it.
-_FEWEST_LAYERS_TO_CUT = 8
+_DEFAULT_CHUNK = 1024  # each chunk dequantises every weight again, but a short prompt pays for a whole chunk
 
 # The pipeline chooses these by itself only when it sees a device.
 COMPRESSED_WEIGHTS = {
@@ -35,8 +32,8 @@ COMPRESSED_WEIGHTS = {
 UNCUT = {"NPUW_ONLINE_PIPELINE": "NONE"}
 _WHOLE_ATTENTION = {"NPUW_LLM_OPTIMIZE_V_TENSORS": "NO"}
 _FASTER = {
-    # A caller's partitioning applies to every stage, and would cut the output layer into programs that hand its whole
-    # matrix on.
+    # Our choice of partitioning applies to every stage. It would split the output layer into programs that pass its
+    # whole matrix to one another.
     "++NPUW_LLM_SHARED_HEAD_CONFIG": "{NPUW_ONLINE_PIPELINE:NONE}",
     # The caller says how much of the last text to keep. The pipeline's prefix cache would decide that by a weak hash,
     # under which a crafted prompt can stand in for another request's.
@@ -59,12 +56,12 @@ def aligned_limits(context: int, prompt: int, chunk: int | None) -> Limits:
 
 
 def capacity(limits: Limits) -> int:
-    """The slots of the pipeline's cache: the context and a little more."""
+    """The slots of NPUW's KV cache, which are the context rounded up."""
     return sum(_lengths(limits))
 
 
 def properties_for(graph: Graph, limits: Limits) -> Properties:
-    return _required_properties(limits) | _FASTER | ({} if _survives_cutting(graph) else UNCUT)
+    return _required_properties(limits) | _FASTER | ({} if can_be_partitioned(graph) else UNCUT)
 
 
 def for_genai(properties: Properties) -> dict[str, str | int]:
@@ -73,7 +70,7 @@ def for_genai(properties: Properties) -> dict[str, str | int]:
 
 
 def alternatives(properties: Properties) -> list[Properties]:
-    """The properties, then others for the same logits. Intel's compiler fails on some shapes of an ordinary graph."""
+    """The properties, then slower ones to fall back on, because Intel's compiler fails on some shapes."""
     found: list[Properties] = []
     for change in ({}, _WHOLE_ATTENTION, UNCUT, _WHOLE_ATTENTION | UNCUT):
         if (changed := {**properties, **change}) not in found:
@@ -88,7 +85,7 @@ def save_properties(properties: Properties, folder: Path) -> None:
 
 
 def read_properties(artifact: Artifact) -> Properties:
-    """Only what ggmlc itself would write for these limits, since other properties name files to read and write."""
+    """Accepts only what ggmlc itself would write, because other properties can name files to read and write."""
     try:
         properties = msgspec.json.decode(artifact.file(CONFIG_FILE).read_bytes(), type=dict[str, str])
     except (ValueError, msgspec.DecodeError) as error:
@@ -103,18 +100,6 @@ def read_properties(artifact: Artifact) -> Properties:
     return properties
 
 
-def _survives_cutting(graph: Graph) -> bool:
-    """A cut leaves a recurrent layer's loop without its length, and loses values that reach across layers."""
-    slices = Counter(node.x for node in graph.nodes if isinstance(node, ops.Slice))
-    caches = Counter(node.keys for node in graph.nodes if isinstance(node, ops.Attention))
-    return (
-        len(graph.layers) >= _FEWEST_LAYERS_TO_CUT
-        and not any(isinstance(node, ops.DeltaStep) for node in graph.nodes)
-        and max(slices.values(), default=0) < len(graph.layers)  # no embedding with a slice for each layer
-        and max(caches.values(), default=0) < 2
-    )
-
-
 def _required_properties(limits: Limits) -> dict[str, str]:
     prompt, response = _lengths(limits)
     return {
@@ -127,14 +112,14 @@ def _required_properties(limits: Limits) -> dict[str, str]:
         "NPUW_LLM_PREFILL_CHUNK_SIZE": str(limits.prefill_chunk or prompt),
         # The default shortens attention for early chunks, and gave wrong logits with a sliding window in most layers.
         "NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC",
-        # The default leaves pieces that Intel's compiler refuses.
+        # The default makes partitions that Intel's compiler refuses.
         "NPUW_ONLINE_PIPELINE": "REP",
         **COMPRESSED_WEIGHTS,
     }
 
 
 def _lengths(limits: Limits) -> tuple[int, int]:
-    """Of the prompt and of the response. The decode model must have room for the longest prompt and one token."""
+    """NPUW's lengths for the prompt and the response. Even the longest prompt must leave room for one token."""
     prompt = _round_up(_round_up(limits.prompt, _ALIGNMENT), limits.prefill_chunk or 1)
     return prompt, _round_up(max(limits.context - prompt, 1), _ALIGNMENT)
 

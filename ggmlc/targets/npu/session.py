@@ -43,7 +43,7 @@ class _PipelineRunner(OpenVinoRunner):
         self._continues = compiled.get_property("NPUW_LLM_CONTINUOUS_PREFILL_SUPPORTED")
 
     def rewind(self, length: int) -> int:
-        """The pipeline is offered a length, and keeps the whole prefill chunks within it."""
+        """NPUW keeps only the whole prefill chunks that fit within `length`."""
         if not (self._continues and length):
             return super().rewind(0)
         (kept,) = (state for state in self.request.query_state() if state.name == _KEPT_TOKENS)
@@ -75,7 +75,7 @@ class _OnCpu(_Pipeline):
 
     def _compiled(self, properties: Mapping[str, str], cpu_properties: Mapping[str, str]) -> Runner:
         core = ov.Core()
-        core.set_property("CPU", cpu_properties)  # the pipeline hands none of its own properties on
+        core.set_property("CPU", cpu_properties)  # NPUW does not forward properties to the CPU plugin
         with reported("load the model"):
             model = read_model(core, self._artifact)
             return _PipelineRunner(

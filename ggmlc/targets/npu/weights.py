@@ -1,6 +1,6 @@
 """The forms of weights that Intel's NPU compiler takes. Each change keeps the values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -21,11 +21,11 @@ NO_4_BIT_LOOKUP = "3720"  # the platform whose compiler cannot look rows of 4-bi
 HOST_GATHER_WIDTH = 2048  # from this width on, the pipeline looks embeddings up on the host
 
 
-def npu_layouts(weight: Weight, use: Use, platforms: Callable[[], Sequence[str]]) -> list[Layout]:
-    """`platforms` is asked only where it matters, because finding this machine's NPU starts OpenVINO."""
+def npu_layouts(weight: Weight, use: Use, platforms: Sequence[str]) -> list[Layout]:
+    """The layouts that all of `platforms` can run."""
     stored, on_host = compact(weight), Use.LOOKUP in use and weight.columns >= HOST_GATHER_WIDTH
     tied_on_device = use == Use.LOOKUP | Use.PRODUCT and not on_host
-    if tied_on_device and stored.form.code is Element.I4 and NO_4_BIT_LOOKUP in platforms():
+    if tied_on_device and stored.form.code is Element.I4 and NO_4_BIT_LOOKUP in platforms:
         stored = Widened(stored, Element.I8)
     # The NPU dequantises to float16, so these are the numbers that it would multiply by anyway.
     halves = Dense.of(weight, Element.F16)
@@ -47,9 +47,10 @@ def compact(weight: Weight) -> Weight:
 
 
 def _is_off_the_fast_paths(weight: Weight) -> bool:
-    """Grouped 8-bit codes, and groups of 16.
+    """Whether the NPU has no fast kernel for this form: grouped 8-bit codes, and groups of 16.
 
-    By the estimate, float16 also beats 4-bit groups of 32. But devices run those nearly twice as fast as it says.
+    By the estimate, float16 also beats 4-bit groups of 32. But published timings of 4-bit models are nearly twice as
+    fast as the estimate, so those stay as they are.
     """
     form = weight.form
     return 0 < form.group < weight.columns and (form.code is Element.I8 or form.group < 32)
@@ -97,7 +98,7 @@ class PairedCodes(Weight):
 
 
 class _HalfScales(Weight):
-    """Bare exponents as float16, in which the NPU computes. Those below 2 ** -24 round to zero."""
+    """Converts E8M0 scales to float16, in which the NPU computes. Those below 2 ** -24 round to zero."""
 
     def __init__(self, base: Weight) -> None:
         self.base = base

@@ -1,4 +1,4 @@
-"""Turns legal graphs into ONNX models that name their weights, and hold none."""
+"""Lowers graphs to ONNX models. The models refer to their weights by name, and do not contain them."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from ggmlc import __version__
 from ggmlc.artifact.manifest import Interface, Port
+from ggmlc.formats.onnx import element_of, shape_of
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
-from ggmlc.targets.table import OpTable
+from ggmlc.targets.table import Lowering, OpTable
 from ggmlc.weights.form import Element, Part
 from ggmlc.weights.views import Dense
 from ggmlc.weights.weight import Plane, Weight
@@ -19,22 +20,25 @@ from ggmlc.weights.weight import Plane, Weight
 Stored = dict[Hashable, tuple[str, Plane]]  # the name and the bytes of each tensor, for all the graphs of a model
 
 
-class Builder:
+class Builder(Lowering[str]):
     """A value is its name in the ONNX graph."""
 
     def __init__(self, stored: Stored) -> None:
-        self.values: dict[Op, str] = {}
+        super().__init__()
         self.nodes: list[NodeProto] = []
         self.initializers: dict[Hashable, TensorProto] = {}
         self._stored = stored
-
-    def __getitem__(self, node: Op) -> str:
-        return self.values[node]
 
     def op(self, kind: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         name = f"{kind}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [output or name], name, **attributes))
         return output or name
+
+    def split(self, x: str, axis: int, sizes: Sequence[int]) -> list[str]:
+        name = f"Split_{len(self.nodes)}"
+        outputs = [f"{name}_{index}" for index in range(len(sizes))]
+        self.nodes.append(helper.make_node("Split", [x, self.ints(*sizes)], outputs, name, axis=axis))
+        return outputs
 
     def ints(self, *values: int) -> str:
         return self._literal(values, np.int64)
@@ -73,7 +77,7 @@ class Models:
     planes: Mapping[str, Plane]  # by the name of the initializer
 
     @classmethod
-    def build(cls, graphs: Mapping[str, Graph], table: OpTable[Builder, str], opset: int) -> "Models":
+    def build(cls, graphs: Mapping[str, Graph], table: OpTable[Builder], opset: int) -> "Models":
         stored: Stored = {}
         models = {name: _model(name, graph, Builder(stored), table, opset) for name, graph in graphs.items()}
         return cls(models, dict(stored.values()))
@@ -83,9 +87,8 @@ class Models:
         return sum(plane.size for plane in self.planes.values())
 
 
-def _model(name: str, graph: Graph, net: Builder, table: OpTable[Builder, str], opset: int) -> ModelProto:
-    for node in graph.nodes:
-        net.values[node] = table.lower(net, node)
+def _model(name: str, graph: Graph, net: Builder, table: OpTable[Builder], opset: int) -> ModelProto:
+    table.lower(net, graph)
     for output, node in graph.outputs.items():
         net.op("Identity", net[node], output=output)
     body = helper.make_graph(
@@ -111,14 +114,6 @@ def _value_infos(nodes: Mapping[str, Op]) -> list[ValueInfoProto]:
         )
         for name, node in nodes.items()
     ]
-
-
-def shape_of(value: ValueInfoProto) -> list[int | str]:
-    return [length.dim_param or length.dim_value for length in value.type.tensor_type.shape.dim]
-
-
-def element_of(value: ValueInfoProto) -> str:
-    return "int32" if value.type.tensor_type.elem_type == TensorProto.INT32 else "float16"
 
 
 def interface_of_model(model: ModelProto) -> Interface:

@@ -8,9 +8,10 @@ from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.passes import decompose
 from ggmlc.targets.onnx.builder import Builder
+from ggmlc.targets.onnx.stacking import Split
 from ggmlc.targets.table import MIXTURE_OPS, NO_SINKS, RECURRENT_OPS, Condition, OpTable
 
-Table = OpTable[Builder, str]
+Table = OpTable[Builder]
 
 OPSET = 14  # ATC documents 11 to 18, and language models are known to pass through it at 13 and 14
 _HALF = np.finfo(np.float16)
@@ -18,16 +19,13 @@ _ELEMENTWISE: dict[type[Op], str] = {
     ops.Add: "Add",
     ops.Subtract: "Sub",
     ops.Multiply: "Mul",
-    ops.Divide: "Div",
-    ops.Sqrt: "Sqrt",
-    ops.Log: "Log",
     ops.Tanh: "Tanh",
     ops.Sigmoid: "Sigmoid",
 }
 
 
 def common_table(target: str) -> Table:
-    """All but the norm and the ops on large weights, which each target spells in its own way."""
+    """Every op but the norm and those on large weights, which each target lowers in its own way."""
     table: Table = OpTable(target)
     for op, kind in _ELEMENTWISE.items():
         table.native(op, kind)(_elementwise)
@@ -42,13 +40,14 @@ def common_table(target: str) -> Table:
     table.native(ops.Slice, "Slice")(
         lambda net, op: net.op("Slice", net[op.x], *map(net.ints, (op.start, op.stop, op.rank - 1)))
     )
-    table.native(ops.Concat, "Concat")(lambda net, op: net.op("Concat", net[op.first], net[op.second], axis=op.axis))
+    table.native(ops.Concat, "Concat")(lambda net, op: net.op("Concat", *net.operands(op), axis=op.axis))
     table.native(ops.Clamp, "Clip")(lambda net, op: net.op("Clip", net[op.x], net.half(op.low), net.half(op.high)))
     table.native(ops.Sum, "ReduceSum")(lambda net, op: net.op("ReduceSum", net[op.x], net.ints(op.axis), keepdims=0))
     table.native(ops.Softmax, "Softmax")(lambda net, op: net.op("Softmax", net[op.x], axis=op.rank - 1))
     table.native(ops.MatMul, "MatMul")(_matmul)
 
     table.decomposed(ops.Append, "Concat", decompose.append)
+    table.decomposed(ops.SoftCap, "Mul, Tanh", decompose.soft_cap)
     table.decomposed(ops.Silu, "Sigmoid, Mul", decompose.silu)
     table.decomposed(ops.Gelu, "Sigmoid, Mul, Add", decompose.gelu)  # Hexagon's own Gelu is markedly less exact
     table.decomposed(ops.Rotary, "Slice, Concat, Mul, Add", decompose.rotary)
@@ -62,6 +61,7 @@ def common_table(target: str) -> Table:
 
 def standard_table(target: str) -> Table:
     table = common_table(target)
+    table.native(Split, "Split")(lambda net, op: net.split(net[op.x], op.axis, op.sizes))
     table.native(ops.Embedding, "Gather")(embedding)
     table.native(ops.Linear, "MatMul")(linear)
     table.native(ops.RmsNorm, "ReduceMax, ReduceMean, Sqrt, Div")(_rms_norm)
@@ -81,7 +81,7 @@ def _fits_half(op: ops.Scalar) -> bool:
 
 
 def _elementwise(net: Builder, op: Op) -> str:
-    return net.op(_ELEMENTWISE[type(op)], *(net[operand] for operand in op.operands.values()))
+    return net.op(_ELEMENTWISE[type(op)], *net.operands(op))
 
 
 def _matmul(net: Builder, op: ops.MatMul) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import ModelProto
 
 from ggmlc.artifact.folder import Artifact
-from ggmlc.ir.graph import IDS, LOGITS
+from ggmlc.ir.graph import IDS
 from ggmlc.ir.node import Array
 from ggmlc.support.errors import DamagedArtifactError, quoted, vendor_errors
 from ggmlc.support.extras import missing_extra
@@ -30,11 +30,10 @@ def _zeros(name: str, shape: tuple[int, ...]) -> Array:
 
 
 class Float16Session(HostCacheSession):
-    """Feeds float16, and holds the outputs of the untrusted graph to the manifest."""
+    """Feeds float16. The graph is untrusted, so the shapes of its outputs are checked against the manifest."""
 
     def __init__(self, artifact: Artifact, execute: Execute, *, allocate: Allocate = _zeros, **options: Any) -> None:
         super().__init__(artifact, partial(self._checked, execute), allocate=allocate, **options)
-        self._vocabulary = artifact.manifest.model.vocabulary
 
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
         caches = dict(super().probe(tokens))
@@ -47,7 +46,7 @@ class Float16Session(HostCacheSession):
         halves = {name: x.astype(np.float16) if x.dtype == np.float32 else x for name, x in feeds.items()}
         outputs, tokens = execute(graph, halves), feeds[IDS].shape[1]
         shapes = {entry.output: (1, entry.heads, tokens, entry.size) for entry in self._layout.entries}
-        for name, shape in [(LOGITS, (1, tokens, self._vocabulary)), *shapes.items()]:
+        for name, shape in [(self._result.name, (1, tokens, self._result.width)), *shapes.items()]:
             if getattr(outputs.get(name), "shape", None) != shape:
                 raise DamagedArtifactError(f"The model has no output {quoted(name)} of the manifest's shape.")
         return outputs

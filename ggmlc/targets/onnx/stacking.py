@@ -1,38 +1,47 @@
-"""Joins the layers' caches into one input, because Ascend's runtime takes at most 128 axes over all inputs."""
+"""Joins the layers' KV caches into one input, because Ascend's runtime takes at most 128 axes over all inputs."""
+
+from dataclasses import replace
 
 import numpy as np
-from onnx import GraphProto, TensorProto, helper, numpy_helper
 
-from ggmlc.artifact.manifest import CacheEntry
-from ggmlc.targets.onnx.builder import shape_of
+from ggmlc.ir import ops
+from ggmlc.ir.graph import Graph
+from ggmlc.ir.node import Array, MultiOp, Op, Values
+from ggmlc.ir.state import KVCache, State
+from ggmlc.ir.types import TensorType, require
 
 _HEADS_AXIS = 1
 
 
-def stack_caches(graph: GraphProto, entries: list[CacheEntry]) -> list[CacheEntry]:
-    """Caches are stacked along their heads. A model with several head sizes gets a stack for each."""
-    sizes = list(dict.fromkeys(entry.size for entry in entries))
-    return [
-        _stack(graph, [entry for entry in entries if entry.size == size], f"_{size}" if len(sizes) > 1 else "")
-        for size in sizes
-    ]
+class Split(MultiOp):
+    """Cuts an axis into pieces of the given sizes."""
+
+    x: Op
+    axis: int
+    sizes: tuple[int, ...]
+
+    def infer_results(self) -> tuple[TensorType, ...]:
+        require(0 <= self.axis < self.x.rank and sum(self.sizes) == self.x.shape[self.axis], "the sizes differ")
+        before, after = self.x.shape[: self.axis], self.x.shape[self.axis + 1 :]
+        return tuple(TensorType((*before, size, *after), self.x.type.kind) for size in self.sizes)
+
+    def evaluate_results(self, value: Values) -> tuple[Array, ...]:
+        return tuple(np.split(value(self.x), np.cumsum(self.sizes[:-1], dtype=int), self.axis))
 
 
-def _stack(graph: GraphProto, entries: list[CacheEntry], suffix: str) -> CacheEntry:
-    parts, outputs = {entry.input: entry.heads for entry in entries}, [entry.output for entry in entries]
-    stack = CacheEntry(
-        f"past_key_values{suffix}", f"new_key_values{suffix}", sum(parts.values()), entries[0].size, parts
-    )
-    heads = numpy_helper.from_array(np.array(list(parts.values()), np.int64), f"heads{suffix}")
-    graph.initializer.append(heads)
-    split = helper.make_node("Split", [stack.input, heads.name], list(parts), f"Split{suffix}", axis=_HEADS_AXIS)
-    graph.node.insert(0, split)
-    graph.node.append(helper.make_node("Concat", outputs, [stack.output], f"Stack{suffix}", axis=_HEADS_AXIS))
-    for ports, replaced, name in ((graph.input, parts, stack.input), (graph.output, outputs, stack.output)):
-        old = [port for port in ports if port.name in replaced]
-        shape = shape_of(old[0])
-        shape[_HEADS_AXIS] = stack.heads
-        for port in old:
-            ports.remove(port)
-        ports.append(helper.make_tensor_value_info(name, TensorProto.FLOAT16, shape))
-    return stack
+def stack_caches(graph: Graph) -> Graph:
+    """A pass, for caches that the host keeps. They are stacked along their heads, with a stack for each head size."""
+    by_size: dict[int, list[KVCache]] = {}
+    for state in graph.states:
+        if isinstance(state, KVCache):
+            by_size.setdefault(state.value.width, []).append(state)
+    states: list[State] = [state for state in graph.states if not isinstance(state, KVCache)]
+    pieces: dict[Op, Op] = {}
+    for size, caches in by_size.items():
+        pasts = [graph.inputs[cache.input] for cache in caches]
+        heads = {past.name: past.size(_HEADS_AXIS) for past in pasts}
+        new_rows = ops.Concat(tuple(cache.new_rows for cache in caches), _HEADS_AXIS)
+        states.append(stack := KVCache(f"_{size}" if len(by_size) > 1 else "", new_rows, new_rows, heads))
+        stacked = ops.Input(stack.input, ops.Concat(tuple(pasts), _HEADS_AXIS).type)
+        pieces.update(zip(pasts, Split(stacked, _HEADS_AXIS, tuple(heads.values())).results(), strict=True))
+    return replace(graph, states=tuple(states)).rewritten(lambda node: pieces.get(node, node))

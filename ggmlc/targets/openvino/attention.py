@@ -1,4 +1,4 @@
-"""Rotary embedding, masks and attention, spelled as the plugins, GenAI and the NPU pipeline expect them."""
+"""Rotary embedding, masks and attention, in the forms that the plugins, GenAI and NPUW expect."""
 
 from collections.abc import Callable
 
@@ -43,7 +43,7 @@ def rotary(net: Builder, op: ops.Rotary, turn: Callable[[Builder, Port, int], Po
 
 
 def causal_mask(net: Builder, op: ops.CausalMask) -> Port:
-    """Made from shapes and `attention_mask`, not from positions, because the NPU pipeline pads."""
+    """Computed from shapes and `attention_mask`. Positions would not do, because NPUW pads its inputs."""
     present = net[op.present]
     new = net.op("Negative", 1, net.length(net[op.ids], [1]))
 

@@ -1,4 +1,4 @@
-"""An OpenVINO network under construction from an IR graph, and the phrases that lowerings share."""
+"""An OpenVINO network under construction from an IR graph, with helpers for the lowerings."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,9 @@ import numpy as np
 
 from ggmlc.artifact.datafile import DataFile
 from ggmlc.formats.openvino_ir import Network, Port
-from ggmlc.ir.node import Op
-from ggmlc.ir.ops import Input
 from ggmlc.ir.types import Shape
 from ggmlc.support.once import Once
+from ggmlc.targets.table import Lowering
 from ggmlc.weights.form import Element, Part
 from ggmlc.weights.weight import Weight
 
@@ -20,17 +19,11 @@ def dimensions(shape: Shape) -> list[int | None]:
     return [length if isinstance(length, int) else None for length in shape]
 
 
-class Builder(Network):
+class Builder(Network, Lowering[Port]):
     def __init__(self, name: str, data: DataFile) -> None:
-        super().__init__(name, data)
-        self.ports: dict[Op, Port] = {}
+        Network.__init__(self, name, data)
+        Lowering.__init__(self)
         self.once = Once()
-
-    def __getitem__(self, node: Op) -> Port:
-        return self.ports[node]
-
-    def input(self, name: str) -> Port:
-        return next(port for node, port in self.ports.items() if isinstance(node, Input) and node.name == name)
 
     def ints(self, value: int | Sequence[int]) -> Port:
         return self.constant(value, np.int64)

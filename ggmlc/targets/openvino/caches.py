@@ -1,4 +1,4 @@
-"""What a device's compiler made on an earlier load. It is kept outside the artefact, which may be read-only."""
+"""Caches of compiled models. They are kept outside the artefact, which may be read-only."""
 
 from pathlib import Path
 

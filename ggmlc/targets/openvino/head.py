@@ -1,25 +1,49 @@
-"""The output layer, as GenAI and the NPU pipeline see it.
+"""Shapes the output layer for GenAI and NPUW.
 
-Both look for its product at the end of the graph, and feed that product only the tokens whose logits they need.
+Both look for the last matrix product of a graph, and run it only for the last token of a prompt. They find it if
+nothing follows it but a bias or a soft cap.
 """
 
 from dataclasses import replace
 
 from ggmlc.ir import ops
-from ggmlc.ir.graph import LOGITS, Graph
+from ggmlc.ir.graph import Graph
+from ggmlc.ir.node import Op
+
+
+def scale_before_head(graph: Graph) -> Graph:
+    """A pass. If the output layer's result is scaled, scale its input instead."""
+
+    def moved(node: Op) -> Op:
+        match node:
+            case ops.Multiply(left=ops.Linear() as product, right=ops.Scalar(number=factor)):
+                return replace(product, x=ops.scaled(product.x, factor))
+            case ops.SoftCap():
+                return replace(node, x=moved(node.x))
+            case ops.Add(right=ops.Constant()):
+                return replace(node, left=moved(node.left))
+        return node
+
+    return replace(graph, results={name: moved(node) for name, node in graph.results.items()})
 
 
 def hide_summed_head(graph: Graph) -> Graph:
-    """A pass. They take any final sum for a bias, and would add all tokens' offsets or adapter terms to the last's."""
-    logits = graph.outputs[LOGITS]
-    if not isinstance(logits, ops.Add) or isinstance(logits.right, ops.Constant):
-        return graph
-    return replace(graph, outputs={**graph.outputs, LOGITS: ops.Reshape(logits, 2, (logits.width,))})
+    """A pass. GenAI and NPUW take the second term of any final sum for a bias, and leave it as it is.
+
+    If that term comes from zero points or from an adapter, it has a row for each token, and the sum would be wrong.
+    A reshape after the sum keeps them from finding the output layer.
+    """
+
+    def hidden(node: Op) -> Op:
+        is_sum = isinstance(node, ops.Add) and not isinstance(node.right, ops.Constant)
+        return ops.Reshape(node, node.rank - 1, (node.width,)) if is_sum else node
+
+    return replace(graph, results={name: hidden(node) for name, node in graph.results.items()})
 
 
 def head_is_found(graph: Graph) -> bool:
-    """If not, every token of a prompt gets logits."""
-    match graph.outputs[LOGITS]:
-        case ops.Linear() | ops.Add(left=ops.Linear()) | ops.Multiply(left=ops.Tanh(x=ops.Divide(left=ops.Linear()))):
+    """If it is not, the output layer runs for every token of a prompt."""
+    match graph.result:
+        case ops.Linear() | ops.Add(left=ops.Linear()) | ops.SoftCap(x=ops.Linear()):
             return True
     return False

@@ -1,4 +1,4 @@
-"""How each op is written in OpenVINO. Several spellings are chosen because a plugin matches and fuses them."""
+"""How each op is written in OpenVINO. Some forms are chosen because a plugin recognises and fuses them."""
 
 import numpy as np
 
@@ -10,19 +10,17 @@ from ggmlc.targets.openvino import attention, paging, positions, recurrent
 from ggmlc.targets.openvino.builder import Builder, dimensions
 from ggmlc.targets.table import NO_SINKS, Condition, OpTable
 
-TABLE: OpTable[Builder, Port] = OpTable("OpenVINO")
+TABLE: OpTable[Builder] = OpTable("OpenVINO")
 
 
 def _direct(op: type[Op], kind: str, opset: int, **attributes: str) -> None:
     """An op whose operands are the vendor's inputs, in order."""
-    TABLE.native(op, kind)(
-        lambda net, node: net.op(kind, opset, *map(net.__getitem__, node.operands.values()), **attributes)
-    )
+    TABLE.native(op, kind)(lambda net, node: net.op(kind, opset, *net.operands(node), **attributes))
 
 
-for _binary in (ops.Add, ops.Subtract, ops.Multiply, ops.Divide):
+for _binary in (ops.Add, ops.Subtract, ops.Multiply):
     _direct(_binary, _binary.__name__, 1, auto_broadcast="numpy")
-for _unary in (ops.Sqrt, ops.Log, ops.Tanh, ops.Sigmoid):
+for _unary in (ops.Tanh, ops.Sigmoid):
     _direct(_unary, _unary.__name__, 1)
 _direct(ops.Silu, "Swish", 4)
 _direct(ops.Gelu, "Gelu", 7, approximation_mode="TANH")
@@ -42,7 +40,7 @@ TABLE.native(ops.Reshape, "Reshape")(lambda net, op: net.reshape(net[op.x], op.p
 TABLE.native(ops.Unsqueeze, "Unsqueeze")(lambda net, op: net.unsqueeze(net[op.x], op.axis))
 TABLE.native(ops.Transpose, "Transpose")(lambda net, op: net.transpose(net[op.x], op.order))
 TABLE.native(ops.Slice, "Slice")(lambda net, op: net.slice(net[op.x], op.rank - 1, op.start, op.stop))
-TABLE.native(ops.Concat, "Concat")(lambda net, op: net.concat(op.axis, net[op.first], net[op.second]))
+TABLE.native(ops.Concat, "Concat")(lambda net, op: net.concat(op.axis, *net.operands(op)))
 TABLE.native(ops.Clamp, "Clamp")(lambda net, op: net.op("Clamp", 1, net[op.x], min=op.low, max=op.high))
 TABLE.native(ops.Sum, "ReduceSum")(lambda net, op: net.sum(net[op.x], op.axis))
 TABLE.native(ops.TopK, "TopK")(lambda net, op: net.top_k(net[op.x], net.ints(op.count), "max"))
@@ -65,11 +63,16 @@ TABLE.native(ops.Attention, "ScaledDotProductAttention", Condition("no soft cap"
 )
 TABLE.decomposed(ops.Attention, "MatMul, Tanh, Softmax", decompose.attention, NO_SINKS)
 
-TABLE.native(ops.ZeroPadding, "Multiply")(recurrent.zero_padding)
+TABLE.native(ops.RealTokens, "Slice")(recurrent.real_tokens)
 TABLE.native(ops.CausalConvolution, "GroupConvolution")(recurrent.convolution)
-TABLE.native(ops.ConvolutionHistory, "Slice")(recurrent.convolution_history)
-TABLE.native(ops.DeltaRule, "Loop (fused by the plugin)")(lambda net, op: recurrent.delta_scan(net, op)[0])
-TABLE.native(ops.DeltaState, "Loop (fused by the plugin)")(lambda net, op: recurrent.delta_scan(net, op)[1])
+TABLE.native(ops.DeltaRule, "Loop (fused by the plugin)")(recurrent.delta_rule)
+
+
+@TABLE.native(ops.SoftCap, "Divide, Tanh, Multiply")
+def _soft_cap(net: Builder, op: ops.SoftCap) -> Port:
+    """GenAI looks for the output layer behind exactly these ops."""
+    cap = net.floats(op.cap)
+    return net.binary("Multiply", net.op("Tanh", 1, net.binary("Divide", net[op.x], cap)), cap)
 
 
 @TABLE.native(ops.RmsNorm, "RMS (fused by the plugin)")

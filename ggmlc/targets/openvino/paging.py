@@ -29,8 +29,14 @@ class Unpaged(Op):
 
 def forbid_paging(graph: Graph, slots: int | None = None) -> Graph:
     """A pass. With `slots`, the graph also refuses a longer KV cache, for which its tables would be too short."""
+    if not graph.states:
+        return graph
     first = next(node for node in graph.nodes if isinstance(node, ops.RmsNorm))
     return graph.rewritten(lambda node: Unpaged(node, graph.inputs[PRESENT], slots) if node is first else node)
+
+
+def forbid_paging_if_recurrent(graph: Graph) -> Graph:
+    return forbid_paging(graph) if graph.is_recurrent else graph
 
 
 def lower_unpaged(net: Builder, op: Unpaged) -> Port:

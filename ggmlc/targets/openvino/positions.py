@@ -57,7 +57,7 @@ def tabulate_rotary_digits(graph: Graph) -> Graph:
         else:
             half = ops.Subtract(ops.Multiply(cos_low, cos_high), ops.Multiply(sin_low, sin_high))
         half = ops.Reshape(ops.scaled(half, node.gain), 1, (1, -1, half.width))
-        return ops.Concat(half, half, 3)
+        return ops.Concat((half, half), 3)
 
     return graph.rewritten(rule)
 

@@ -1,31 +1,27 @@
-"""The gated delta network, spelled so that the plugins replace its loop by one kernel."""
-
-from collections.abc import Callable
+"""The ops of recurrent layers. The delta rule is a loop in the form that the plugins replace by one kernel."""
 
 from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
 from ggmlc.targets.openvino.builder import Builder
 
 _HEADS_FIRST = (0, 2, 1, 3)
-_Inputs = Callable[[Builder, ops.ConvolutionStep], Port]
 
 
-def zero_padding(net: Builder, op: ops.ZeroPadding) -> Port:
-    new = net.slice(net[op.present], 1, net.op("Negative", 1, net.length(net[op.x], [1])))
-    return net.binary("Multiply", net[op.x], net.convert(net.unsqueeze(new, 2), "f32"))
+def real_tokens(net: Builder, op: ops.RealTokens) -> Port:
+    new = net.slice(net[op.present], 1, net.op("Negative", 1, net.length(net[op.ids], [1])))
+    return net.convert(net.unsqueeze(new, 2), "f32")
 
 
-def history_and_inputs(net: Builder, op: ops.ConvolutionStep) -> Port:
-    return net.once((op.history, op.x), lambda: net.concat(-1, net[op.history], net[op.x]))
-
-
-def convolution(net: Builder, op: ops.CausalConvolution, inputs: _Inputs = history_and_inputs) -> Port:
-    kernel = net.reshape(net[op.kernel], [op.kernel.size(0), 1, 1, op.kernel.width])
+def convolution(net: Builder, op: ops.CausalConvolution) -> tuple[Port, Port]:
+    inputs, taps = net.concat(-1, net[op.history], net[op.x]), op.kernel.width
+    if op.real:
+        inputs = _history_after_padding(net, inputs, net[op.real], taps)
+    kernel = net.reshape(net[op.kernel], [op.kernel.size(0), 1, 1, taps])
     one, none = [1], [0]
     outputs = net.op(
         "GroupConvolution",
         1,
-        inputs(net, op),
+        inputs,
         kernel,
         strides=one,
         dilations=one,
@@ -33,19 +29,22 @@ def convolution(net: Builder, op: ops.CausalConvolution, inputs: _Inputs = histo
         pads_end=none,
         auto_pad="explicit",
     )
-    return net.slice(outputs, 2, 1)
+    return net.slice(outputs, 2, 1), net.slice(inputs, 2, -taps)
 
 
-def convolution_history(net: Builder, op: ops.ConvolutionHistory, inputs: _Inputs = history_and_inputs) -> Port:
-    return net.slice(inputs(net, op), 2, -op.kernel.width)
+def _history_after_padding(net: Builder, inputs: Port, real: Port, taps: int) -> Port:
+    """Moves the history forward over the padding, so that it lies just before the first real token."""
+    # The CPU plugin fuses this wrongly if the sum drops its axis.
+    count = net.sum(net.convert(net.reshape(real, [0, -1]), "i64"), 1, keep=True)
+    padding = net.binary("Subtract", net.length(real, [1]), count)
+    slots = net.indices(inputs, 2)
+    moved = net.binary("Maximum", net.binary("Subtract", slots, padding), net.ints(0))
+    is_history = net.compare("Less", moved, net.ints(taps))
+    order = net.op("Select", 1, is_history, moved, slots, element="i64", auto_broadcast="numpy")
+    return net.op("Gather", 8, inputs, order, net.ints(2), batch_dims=1)
 
 
-def delta_scan(net: Builder, op: ops.DeltaStep) -> tuple[Port, Port]:
-    """The outputs and the final state."""
-    return net.once(("scan", op.state), lambda: _scan(net, op))
-
-
-def _scan(net: Builder, op: ops.DeltaStep) -> tuple[Port, Port]:
+def delta_rule(net: Builder, op: ops.DeltaRule) -> tuple[Port, Port]:
     def unit(x: Port) -> Port:
         squares = net.binary("Add", net.sum(net.binary("Multiply", x, x), -1, keep=True), net.floats(op.epsilon))
         return net.binary("Multiply", x, net.binary("Divide", net.floats(1), net.op("Sqrt", 1, squares)))

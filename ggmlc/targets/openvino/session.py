@@ -1,4 +1,4 @@
-"""Runs OpenVINO artefacts: logits through the runtime at full precision, text through GenAI at its defaults."""
+"""Runs OpenVINO artefacts. Logits come from the runtime at full precision, and text from GenAI at its defaults."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 
 from ggmlc.artifact.folder import Artifact
-from ggmlc.ir.graph import IDS, LOGITS, POSITIONS, PRESENT
+from ggmlc.ir.graph import IDS, POSITIONS, PRESENT
 from ggmlc.ir.node import Array
+from ggmlc.ir.program import MAIN
 from ggmlc.support.errors import GgmlcError, vendor_errors
 from ggmlc.support.openvino_library import genai, ov
 from ggmlc.targets.host_cache import HostCacheSession
 from ggmlc.targets.openvino.caches import weightless_cache
 from ggmlc.targets.openvino.generation import PipelineGenerator, as_batch
 from ggmlc.targets.openvino.traits import KERNELS_KEPT, Traits
-from ggmlc.targets.openvino.writer import BEAMS, CACHE_PRECISION, MODEL, WEIGHTS_FILE, xml_name
+from ggmlc.targets.openvino.writer import BEAMS, CACHE_PRECISION, WEIGHTS_FILE, xml_name
 from ggmlc.targets.session import Emit, Generator, Runner, Sampling, Session, Speculation
 
 PRECISE_CPU = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 FLOAT32_TOLERANCE = 1e-4
 FLOAT16_TOLERANCE = 1e-2
-_GUESSES = 4  # tokens that cost the CPU less than twice what one does
+_GUESSES = 4  # the CPU checks this many tokens in less than twice the time of one
 _TOKENS_WITH_LOGITS = 512  # at a time: a long prompt's logits would take gigabytes
 
 
@@ -39,7 +40,7 @@ def has_device(device: str) -> bool:
         return False
 
 
-def read_model(core: Any, artifact: Artifact, name: str = MODEL) -> Any:
+def read_model(core: Any, artifact: Artifact, name: str = MAIN) -> Any:
     return core.read_model(artifact.file(xml_name(name)), artifact.file(WEIGHTS_FILE))
 
 
@@ -55,19 +56,15 @@ def open_session(artifact: Artifact, device: str) -> Session:
 
 
 class OpenVinoRunner:
-    """Feeds a model of open shapes, whether it keeps its cache itself or hands it back."""
+    """Feeds a model of dynamic shapes. If it is stateless, `carried` maps each input of state to its output."""
 
     prompt_then_singles = False
 
-    def __init__(self, compiled: Any, device: str = "CPU") -> None:
+    def __init__(self, compiled: Any, device: str = "CPU", carried: Mapping[str, str] = {}) -> None:
         self.request = compiled.create_infer_request()
         self._device = device
         self._inputs = {name: port for port in compiled.inputs for name in port.get_names()}
-        self._carried = {
-            name: name.replace("past_key_values", "present").replace(".past.", ".present.")
-            for name in self._inputs
-            if name.startswith(("past_key_values.", "cache_params."))
-        }
+        self._carried = {past: following for past, following in carried.items() if past in self._inputs}
         self._filled = 0
         self._state = self._empty_state()
 
@@ -90,8 +87,8 @@ class OpenVinoRunner:
             outputs = self.request.infer({name: value for name, value in feeds.items() if name in self._inputs})
         self._state = {past: outputs[following] for past, following in self._carried.items()}
         self._filled = end
-        logits: Array = outputs[LOGITS][0].astype(np.float32, copy=False)
-        return logits
+        result: Array = outputs[0][0].astype(np.float32, copy=False)
+        return result
 
     def _empty_state(self) -> dict[str, Array]:
         shapes = {name: self._inputs[name].get_partial_shape().get_min_shape() for name in self._carried}
@@ -113,7 +110,8 @@ class OpenVinoSession(Session):
         core = ov.Core()
         with reported("load the model", self.device):
             model = read_model(core, self.artifact)
-            return OpenVinoRunner(core.compile_model(model, self.device, self._properties | self._precise), self.device)
+            compiled = core.compile_model(model, self.device, self._properties | self._precise)
+            return OpenVinoRunner(compiled, self.device, _carried(self.artifact))
 
     def require_speculation(self, speculation: Speculation) -> None:
         _require_paged(self.artifact, "model")
@@ -171,9 +169,16 @@ def probe_layers(artifact: Artifact, tokens: Sequence[int]) -> dict[str, Array]:
     with reported("load the model"):
         model = read_model(core, artifact)
         model.add_outputs(names)
-        runner = OpenVinoRunner(core.compile_model(model, "CPU", PRECISE_CPU))
+        runner = OpenVinoRunner(core.compile_model(model, "CPU", PRECISE_CPU), carried=_carried(artifact))
     runner.feed(tokens)
     return {name: runner.request.get_tensor(name).data.copy() for name in names}
+
+
+def _carried(artifact: Artifact) -> dict[str, str]:
+    """A stateless model's last inputs and last outputs are its states, in the same order."""
+    interface = artifact.manifest.interface
+    pairs = zip(reversed(interface.inputs), reversed(interface.outputs[1:]), strict=False)
+    return {past.name: following.name for past, following in pairs}
 
 
 def _traits(artifact: Artifact) -> Traits | None:

@@ -1,5 +1,6 @@
 """The cpu and gpu targets, and plain OpenVINO IR."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -7,29 +8,25 @@ import msgspec
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
 from ggmlc.artifact.options import Options
-from ggmlc.ir import ops
-from ggmlc.ir.graph import Graph
-from ggmlc.passes import Pass, run_passes
+from ggmlc.passes import Pass
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.weights import merge_projections, split_offsets
 from ggmlc.support.errors import GgmlcError
-from ggmlc.targets.base import Plan, Progress, Target, Written, interface_of
-from ggmlc.targets.openvino.head import hide_summed_head
+from ggmlc.targets.base import Job, Plan, Progress, Target, Written, interface_of
+from ggmlc.targets.openvino.head import hide_summed_head, scale_before_head
 from ggmlc.targets.openvino.lowerings import TABLE
-from ggmlc.targets.openvino.paging import forbid_paging
+from ggmlc.targets.openvino.paging import forbid_paging_if_recurrent
 from ggmlc.targets.openvino.positions import tabulate_rotary_digits
 from ggmlc.targets.openvino.serving import save_server_graph
 from ggmlc.targets.openvino.traits import Traits
-from ggmlc.targets.openvino.writer import MODEL, Networks, stateful_interface
+from ggmlc.targets.openvino.writer import Networks, stateful_interface
 from ggmlc.targets.session import Session
 from ggmlc.weights.views import in_plain_integers
 from ggmlc.weights.weight import Weight
 
-_STATIC_CHUNK = 128
-
 
 class OpenVinoTarget(Target):
-    """A stateful model of open shapes, for GenAI."""
+    """A stateful model of dynamic shapes, for GenAI."""
 
     table = TABLE
     accepts: frozenset[str] = frozenset()
@@ -47,26 +44,18 @@ class OpenVinoTarget(Target):
         """The plugins would expand a table of 2-bit or float codes to floats before they look rows up in it."""
         return [Layout.of(in_plain_integers(weight) if Use.LOOKUP in use else weight)]
 
-    def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
-        # The GPU plugin merges projections itself.
-        passes: list[Pass] = [merge_projections] if self.device == "CPU" else [tabulate_rotary_digits]
-        passes.append(split_offsets)
-        if not options.stateless and any(isinstance(node, ops.DeltaStep) for node in graph.nodes):
-            passes.append(forbid_paging)
-        legal = run_passes(graph, *passes, hide_summed_head, TABLE.legalize)
-        networks = Networks.build({MODEL: legal}, stateful=not options.stateless)
-        traits = Traits.of_graph(legal)
+    def passes(self, options: Options, limits: Limits) -> Sequence[Pass]:
+        return [
+            scale_before_head,
+            merge_projections if self.device == "CPU" else tabulate_rotary_digits,  # the GPU plugin merges them itself
+            split_offsets,
+            *([] if options.stateless else [forbid_paging_if_recurrent]),
+            hide_summed_head,
+            TABLE.legalize,
+        ]
 
-        def write(folder: Path, progress: Progress) -> Written:
-            if not options.stateless:
-                save_server_graph(folder, self.device, traits.paged_attention, traits.plugin_properties(self.device))
-            details = {} if options.stateless else msgspec.structs.asdict(traits)
-            return Written(
-                networks.write(folder, progress), details, not_checked=[f"It has not run on a {self.device}."]
-            )
-
-        interface = interface_of(legal) if options.stateless else stateful_interface(legal)
-        return Plan(networks.data.size, interface, write)
+    def plan(self, job: Job) -> Plan:
+        return _Plan(job, self.device)
 
     def load(self, artifact: Artifact) -> Session:
         from ggmlc.targets.openvino.session import open_session
@@ -75,32 +64,30 @@ class OpenVinoTarget(Target):
 
 
 class Export(OpenVinoTarget):
-    """IR for no device in particular. With a context, it is a static graph for prefill and one for decoding."""
+    """OpenVINO IR for no device in particular."""
 
     accepts = frozenset({"stateless", "prefill_chunk"})
 
     def limits(self, options: Options, trained_context: int) -> Limits:
-        if options.context:
-            return Limits(
-                options.context, options.context, min(options.prefill_chunk or _STATIC_CHUNK, options.context)
-            )
         if options.prefill_chunk:
-            raise GgmlcError("--prefill-chunk applies to static graphs.", "Add --context.")
+            raise GgmlcError("--prefill-chunk applies only to static graphs.", "Add --context to get those.")
         return super().limits(options, trained_context)
 
-    def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
-        if not options.context:
-            return super().layouts(weight, use, options)
-        from ggmlc.targets.npu.weights import compact
 
-        return [Layout.of(compact(weight))]
+class _Plan(Plan):
+    def __init__(self, job: Job, device: str) -> None:
+        graph, self._device, self._stateful = job.legal.main, device, not job.options.stateless
+        self._networks = Networks.build(job.legal, TABLE, stateful=self._stateful)
+        self._traits = Traits.of_graph(graph)
+        self.size = self._networks.data.size
+        self.interface = stateful_interface(graph) if self._stateful else interface_of(graph)
 
-    def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
-        if limits.prefill_chunk is None:
-            return super().plan(graph, options, limits)
-        from ggmlc.targets.npu.static_export import plan_static
-
-        return plan_static(graph, limits.context, limits.prefill_chunk)
+    def write(self, folder: Path, progress: Progress) -> Written:
+        device, traits = self._device, self._traits
+        if self._stateful:
+            save_server_graph(folder, device, traits.paged_attention, traits.plugin_properties(device))
+        details = msgspec.structs.asdict(traits) if self._stateful else {}
+        return Written(self._networks.write(folder, progress), details, not_checked=[f"It has not run on a {device}."])
 
 
 TARGETS = {

@@ -1,4 +1,4 @@
-"""What decides how OpenVINO GenAI should load a stateful model. It is kept as the manifest's details."""
+"""The facts about a stateful model that decide how GenAI should load it. They are the manifest's `details`."""
 
 import msgspec
 

@@ -1,6 +1,6 @@
-"""Turns legal graphs into OpenVINO networks over one weights file."""
+"""Lowers a program to OpenVINO networks that share one weights file."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,14 +9,14 @@ from ggmlc.artifact.datafile import DataFile
 from ggmlc.artifact.manifest import Interface, Port
 from ggmlc.formats import openvino_ir as network
 from ggmlc.ir import ops
-from ggmlc.ir.graph import IDS, LOGITS, POSITIONS, PRESENT, Graph
+from ggmlc.ir.graph import IDS, POSITIONS, PRESENT, Graph
+from ggmlc.ir.program import Program
+from ggmlc.ir.state import State
 from ggmlc.ir.types import BATCH, PAST, Kind, TensorType, bind
 from ggmlc.targets.base import Progress, interface_of
 from ggmlc.targets.openvino.builder import Builder, dimensions
-from ggmlc.targets.openvino.lowerings import TABLE
 from ggmlc.targets.table import OpTable
 
-MODEL = "model"
 WEIGHTS_FILE = "openvino_model.bin"
 BEAMS = "beam_idx"
 
@@ -35,21 +35,12 @@ class Networks:
     data: DataFile
 
     @classmethod
-    def build(
-        cls,
-        graphs: Mapping[str, Graph],
-        stateful: bool,
-        table: OpTable[Builder, network.Port] = TABLE,
-        adjust_inputs: Callable[[Builder, Graph], None] = lambda net, graph: None,
-    ) -> "Networks":
+    def build(cls, program: Program, table: OpTable[Builder], *, stateful: bool) -> "Networks":
+        """A stateful network keeps its state in variables. Otherwise the state is inputs and outputs."""
         data = DataFile()
-        builders = {name: Builder(name, data) for name in graphs}
-        for net, graph in zip(builders.values(), graphs.values(), strict=True):
-            if stateful:
-                net.runtime_info["runtime_options"] = CACHE_PRECISION
-                _read_state(net, graph)
-            adjust_inputs(net, graph)
-            _lower(net, graph, stateful, table)
+        builders = {name: Builder(name, data) for name in program.graphs}
+        for name, graph in program.graphs.items():
+            _lower(builders[name], graph, table, stateful and bool(graph.states))
         return cls(builders, data)
 
     def write(self, folder: Path, progress: Progress) -> dict[str, Checksum]:
@@ -60,12 +51,18 @@ class Networks:
 
 
 def stateful_interface(graph: Graph) -> Interface:
-    inputs = [Port(name, str(type)) for name, type in _token_inputs(graph).items()]
+    if not graph.states:
+        return interface_of(graph)
+    inputs = {**_token_inputs(graph), BEAMS: TensorType((BATCH,), Kind.INT)}
     return Interface(
-        [*inputs, Port(BEAMS, str(TensorType((BATCH,), Kind.INT)))],
-        [port for port in interface_of(graph).outputs if port.name == LOGITS],
-        [Port(past + following, str(graph.inputs[past].type)) for past, following in graph.carried.items()],
+        [Port(name, str(type)) for name, type in inputs.items()],
+        [Port(name, str(node.type)) for name, node in graph.results.items()],
+        [Port(_variable(state), str(graph.inputs[state.input].type)) for state in graph.states],
     )
+
+
+def _variable(state: State) -> str:
+    return state.input + state.output
 
 
 def _token_inputs(graph: Graph) -> dict[str, TensorType]:
@@ -73,35 +70,34 @@ def _token_inputs(graph: Graph) -> dict[str, TensorType]:
     return {IDS: graph.inputs[IDS].type, PRESENT: graph.inputs[PRESENT].type, POSITIONS: graph.inputs[IDS].type}
 
 
-def _lower(net: Builder, graph: Graph, stateful: bool, table: OpTable[Builder, network.Port]) -> None:
-    for node in (*graph.inputs.values(), *graph.nodes):
-        if node not in net.ports:
-            net.ports[node] = table.lower(net, node)
+def _lower(net: Builder, graph: Graph, table: OpTable[Builder], stateful: bool) -> None:
+    if stateful:
+        net.runtime_info["runtime_options"] = CACHE_PRECISION
+        _read_state(net, graph)
+    table.lower(net, graph)
     for index, node in enumerate(graph.layers):
         net.named(net[node], f"layer.{index}")
-    variables = {following: past + following for past, following in graph.carried.items()} if stateful else {}
-    for name, node in graph.outputs.items():
-        if name in variables:
-            net.op("Assign", 6, net[node], variable_id=variables[name])
-        else:
-            net.result(name, net[node])
+    for name, node in (graph.results if stateful else graph.outputs).items():
+        net.result(name, net[node])
+    for state in graph.states if stateful else ():
+        net.op("Assign", 6, net[state.value], variable_id=_variable(state))
 
 
 def _read_state(net: Builder, graph: Graph) -> None:
-    """Stand a variable in for each input of state. GenAI and the NPU pipeline find them by this form and these ids."""
+    """Read each state from a variable. GenAI and NPUW recognise the variables by this form and these names."""
     for name, type in _token_inputs(graph).items():
-        net.ports[graph.inputs.get(name) or ops.Input(name, type)] = net.parameter(name, "i64", dimensions(type.shape))
+        net.values[graph.inputs.get(name) or ops.Input(name, type)] = net.parameter(name, "i64", dimensions(type.shape))
     beams = net.parameter(BEAMS, "i32", [None])
     batch = net.length(net[graph.inputs[IDS]], [0])
-    for name, following in graph.carried.items():
-        past = graph.inputs[name]
+    for state in graph.states:
+        past = graph.inputs[state.input]
         empty = [net.ints([length]) for length in bind(past.shape[1:], {PAST: 0}) if isinstance(length, int)]
         variable = net.op(
             "ReadValue",
             6,
             net.op("Broadcast", 3, net.floats(0), net.concat(0, batch, *empty), mode="numpy"),
-            variable_id=name + following,
+            variable_id=_variable(state),
             variable_type="f32",
             variable_shape=network.shape_text(dimensions(past.shape)),
         )
-        net.ports[past] = net.gather(variable, beams)
+        net.values[past] = net.gather(variable, beams)

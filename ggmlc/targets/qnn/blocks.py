@@ -56,5 +56,5 @@ def half_scales(weight: Weight, block: int) -> Weight:
 
 
 def _by_pieces(weight: Weight, take: Callable[[Rows], Array]) -> Callable[[int, int], Array]:
-    """A piece of a narrow view spans many pieces of its base."""
+    """Reads in small pieces. A view with short rows, such as the scales, asks for too many rows to hold at once."""
     return lambda start, stop: np.concatenate([take(weight.read(*piece)) for piece in weight.pieces(start, stop)])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ggmlc.ir.node import Array
-from ggmlc.support.child import Child
+from ggmlc.support.child import Child, log_ending
 from ggmlc.support.extras import missing_extra
 from ggmlc.targets.onnx.session import run_session
 
@@ -60,4 +60,5 @@ def require_installed() -> None:
 
 
 def start(what: str, soc: str, shared: bool, next_step: str) -> Child[Hexagon]:
-    return Child(what, partial(Hexagon, soc, shared), next_step=next_step)
+    """Only the log names the nodes that Qualcomm's compiler refused, so an error quotes it."""
+    return Child(what, partial(Hexagon, soc, shared), next_step=next_step, explain=log_ending)

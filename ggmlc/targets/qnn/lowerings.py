@@ -1,4 +1,4 @@
-"""The ops that Qualcomm's compiler needs spelled otherwise than in standard ONNX."""
+"""The ops that Qualcomm's compiler needs in another form than standard ONNX has."""
 
 from dataclasses import replace
 from typing import Any
@@ -57,7 +57,7 @@ def _rms_norm(net: Builder, op: ops.RmsNorm) -> str:
 
 
 def _norm_of_rows(op: ops.RmsNorm) -> Op:
-    """The compiler takes a norm of rank 4, and gives wrong results for it without a word."""
+    """The compiler takes a norm of rank 4, but silently gives wrong results for it."""
     normed = replace(op, x=ops.Reshape(op.x, 0, (1, -1, op.width)))
     return ops.Reshape(normed, 0, tuple(map(op.size, range(op.rank))))
 

@@ -5,27 +5,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ggmlc.artifact.folder import Artifact
-from ggmlc.artifact.manifest import Limits
 from ggmlc.artifact.options import Options
-from ggmlc.ir.graph import Graph
+from ggmlc.formats.onnx import external_tensors, read_model
 from ggmlc.ir.node import Array
-from ggmlc.passes import run_passes
 from ggmlc.passes.layout import Layout, Use
-from ggmlc.passes.static import DECODE, PREFILL, static_graphs
+from ggmlc.passes.static import DECODE, PREFILL
 from ggmlc.passes.weights import split_offsets
-from ggmlc.support.child import ChildError
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
-from ggmlc.targets.base import Plan, Progress, Target, Written
-from ggmlc.targets.host_cache import describe_host_cache
+from ggmlc.targets.base import Job, Plan, Progress, Written
 from ggmlc.targets.onnx import files
 from ggmlc.targets.onnx.builder import Models, interface_of_model
-from ggmlc.targets.onnx.logs import log_ending
 from ggmlc.targets.onnx.session import DEVICE_TOLERANCE, Float16Session
 from ggmlc.targets.qnn import blocks, hexagon
 from ggmlc.targets.qnn.hexagon import Hexagon
 from ggmlc.targets.qnn.lowerings import OPSET, TABLE
 from ggmlc.targets.session import Session
-from ggmlc.targets.table import Support
+from ggmlc.targets.static import StaticTarget, describe_host_cache
 from ggmlc.weights.form import Element
 from ggmlc.weights.weight import Weight
 
@@ -38,10 +33,12 @@ _EMULATOR = (
 )
 
 
-class QnnTarget(Target):
+class QnnTarget(StaticTarget):
     name = "qnn"
     table = TABLE
     accepts = frozenset({"soc", "share_weights", "prefill_chunk", "prompt_limit"})
+    weight_passes = (split_offsets,)
+    position_tables = Element.F16
 
     def require_ready(self, options: Options) -> None:
         _known_soc(options.soc)
@@ -53,30 +50,8 @@ class QnnTarget(Target):
     def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
         return [blocks.layout(weight, use)]
 
-    def plan(self, graph: Graph, options: Options, limits: Limits) -> Plan:
-        assert limits.prefill_chunk
-        TABLE.validate(graph, Support.NATIVE, Support.DECOMPOSED)
-        stored = run_passes(graph, split_offsets)
-        static = static_graphs(stored, limits.context, limits.prefill_chunk, Element.F16)
-        models = Models.build({name: run_passes(each, TABLE.legalize) for name, each in static.items()}, TABLE, OPSET)
-
-        def write(folder: Path, progress: Progress) -> Written:
-            soc = _known_soc(options.soc)
-            compile_models(models, soc, options.share_weights, folder, progress)
-            untried = [_NO_DEVICE, *([_SHARED] if options.share_weights else [])]
-            return Written(
-                details={"soc": soc},
-                notes=[f"Qualcomm's compiler built it for {soc}.", *untried],
-                checked=["Qualcomm's compiler took every node for the NPU, with CPU fallback off."],
-                not_checked=untried,
-            )
-
-        return Plan(
-            models.size * (1 if options.share_weights else len(static)),
-            interface_of_model(models.by_name[PREFILL]),
-            write,
-            describe_host_cache(graph, static[PREFILL], limits.context),
-        )
+    def plan(self, job: Job) -> Plan:
+        return _Plan(job)
 
     def load(self, artifact: Artifact) -> Session:
         hexagon.require_installed()
@@ -97,34 +72,50 @@ class QnnTarget(Target):
         return Float16Session(artifact, execute, tolerance=DEVICE_TOLERANCE, notes=notes, slow=hexagon.EMULATED)
 
 
+class _Plan(Plan):
+    def __init__(self, job: Job) -> None:
+        self._options, self._models = job.options, Models.build(job.legal.graphs, TABLE, OPSET)
+        models = list(self._models.by_name.values())
+        self.size = self._models.size * (1 if job.options.share_weights else len(models))
+        self.interface, self.host_cache = interface_of_model(models[0]), describe_host_cache(job)
+
+    def write(self, folder: Path, progress: Progress) -> Written:
+        soc, shared = _known_soc(self._options.soc), self._options.share_weights
+        compile_models(self._models, soc, shared, folder, progress)
+        untried = [_NO_DEVICE, *([_SHARED] if shared else [])]
+        return Written(
+            details={"soc": soc},
+            notes=[f"Qualcomm's compiler built it for {soc}.", *untried],
+            checked=["Qualcomm's compiler took every node for the NPU, with CPU fallback off."],
+            not_checked=untried,
+        )
+
+
 def compile_models(models: Models, soc: str, shared: bool, folder: Path, progress: Progress) -> None:
-    """Graphs that share weights need one compiler. Others get one each, so that the first's memory is given back."""
+    """Graphs that share weights are compiled in one process. Others get one each, which lowers the peak memory."""
     names, next_step = list(models.by_name), "Try a smaller --context or --prefill-chunk, or a smaller model."
     with TemporaryDirectory(dir=folder) as scratch:
         files.save(models, Path(scratch), progress)
         for together in [names] if shared else [[name] for name in names]:
-            try:
-                with hexagon.start("Qualcomm's compiler", soc, shared, next_step) as child:
-                    for name in together:
-                        progress.stage(f"Compiling the {name} graph for {soc}")
-                        file = files.onnx_name(name)
-                        child.call(Hexagon.compile, Path(scratch, file), folder / file, last=name == together[-1])
-            except ChildError as error:  # only its log names the nodes that it refused
-                raise GgmlcError(error.cause + log_ending(error.log), error.next_step) from None
+            with hexagon.start("Qualcomm's compiler", soc, shared, next_step) as child:
+                for name in together:
+                    progress.stage(f"Compiling the {name} graph for {soc}")
+                    file = files.onnx_name(name)
+                    child.call(Hexagon.compile, Path(scratch, file), folder / file, last=name == together[-1])
 
 
 def _known_soc(name: str | None) -> str:
     if (soc := (name or "").strip().upper()) not in SOCS:
-        cause = f"{quoted(name)} is no SoC that ggmlc knows." if name else "A QNN binary is compiled for one SoC."
+        cause = f"{quoted(name)} is not an SoC that ggmlc knows." if name else "A QNN binary is compiled for one SoC."
         raise GgmlcError(cause, f"Give --soc with one of {', '.join(SOCS)}.")
     return soc
 
 
 def _checked_wrapper(artifact: Artifact, name: str) -> Path:
-    """The graph that names a context binary, once it is seen to name nothing but files of the artefact."""
+    """The ONNX graph that names a context binary, after a check that it refers only to files of the artefact."""
     path = artifact.file(files.onnx_name(name))
-    model = files.read_model(path)
-    if model.functions or any(files.external_tensors(model)) or {n.op_type for n in model.graph.node} != {"EPContext"}:
+    model = read_model(path)
+    if model.functions or any(external_tensors(model)) or {n.op_type for n in model.graph.node} != {"EPContext"}:
         raise DamagedArtifactError(f"{quoted(path.name)} holds more than the name of a context binary.")
     for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
         if attribute.name == "ep_cache_context":

@@ -13,7 +13,7 @@ from ggmlc.tokenizer.vocabulary import Kind, Vocabulary
 def detokenizer_network(vocabulary: Vocabulary) -> TextNetwork:
     net = TextNetwork("detokenizer", vocabulary)
     ids = net.convert(net.parameter("input_ids", "i64", [None, None]), "i32")
-    # GenAI empties this list for skip_special_tokens=False. The id past the last keeps it from being empty before.
+    # GenAI empties this list for skip_special_tokens=False. An id past the last keeps it from starting empty.
     hidden = net.integers([*np.flatnonzero(vocabulary.kinds == Kind.CONTROL).tolist(), vocabulary.size])
     texts = net.strings(decoded_texts(vocabulary))
     *edges, data = net.extension("VocabDecoder", [ids, *texts, hidden], ROWS_OF_STRINGS, skip_tokens="")

@@ -6,6 +6,7 @@ A list of merges cannot stand in for it, because tokens of equal score are joine
 import numpy as np
 from numpy.typing import NDArray
 
+from ggmlc.formats.protobuf import DELIMITED, FIXED32, bytes_field, key, number_field
 from ggmlc.support.strings import Strings
 from ggmlc.tokenizer.lookup import Index, fingerprints
 from ggmlc.tokenizer.spelling import BYTE_NAMES, byte_tokens, space_marks
@@ -15,7 +16,7 @@ from ggmlc.tokenizer.vocabulary import SPACE_MARK
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _TYPE = 1, 2, 3
 _UNKNOWN, _BYTE = 2, 6
-_BPE_WITH_BYTE_FALLBACK = b"\x18\x02\x98\x02\x01"  # model_type (3) and byte_fallback (35)
+_MODEL_TYPE, _BYTE_FALLBACK, _BPE = 3, 35, 2
 _SPACE_PREFIX, _SQUEEZE_SPACES = 3, 4
 
 _UNKNOWN_NAME = b"<no token>"  # a piece cannot have a bare space, so this is no other piece
@@ -38,10 +39,10 @@ def piece_model(tokens: Strings, scores: NDArray[np.float32]) -> tuple[bytes, ND
     usable[np.searchsorted(tokens.ends, np.flatnonzero(np.isin(tokens.array, (0, ord(" ")))), side="right")] = False
     reserved = [(_UNKNOWN_NAME, _UNKNOWN), *((name, _BYTE) for name in BYTE_NAMES)]
     proto = (
-        *(_message(_PIECES, _message(_TEXT, text) + _number(_TYPE, kind)) for text, kind in reserved),
+        *(bytes_field(_PIECES, bytes_field(_TEXT, text) + number_field(_TYPE, kind)) for text, kind in reserved),
         _ordinary_pieces(tokens.take(usable).packed(), scores[usable]),
-        _message(_TRAINER, _BPE_WITH_BYTE_FALLBACK),
-        _message(_NORMALIZER, _number(_SPACE_PREFIX, False) + _number(_SQUEEZE_SPACES, False)),
+        bytes_field(_TRAINER, number_field(_MODEL_TYPE, _BPE) + number_field(_BYTE_FALLBACK, True)),
+        bytes_field(_NORMALIZER, number_field(_SPACE_PREFIX, False) + number_field(_SQUEEZE_SPACES, False)),
     )
     ids = np.concatenate([[size], [bytes_ids.get(value, size) for value in range(256)], np.flatnonzero(usable)])
     return b"".join(proto), ids.astype(np.int32)
@@ -56,18 +57,14 @@ def harmless_split(tokens: Strings) -> str:
     return rf"(?s).+?(?:[{apart}](?={SPACE_MARK})|\z)"
 
 
-def _number(field: int, value: int) -> bytes:
-    return bytes([field << 3, value])
-
-
-def _message(field: int, content: bytes) -> bytes:
-    return bytes([field << 3 | 2, len(content)]) + content
-
-
 def _ordinary_pieces(texts: Strings, scores: NDArray[np.float32]) -> bytes:
-    """All at once: with every length as a two-byte varint, each text follows a head of fixed size."""
+    """Serialises all pieces with numpy. Every length is a two-byte varint, so each text has a head of fixed size."""
     heads = np.empty(len(texts), _PIECE_HEAD)
-    heads["tag"], heads["score_tag"], heads["text_tag"] = _PIECES << 3 | 2, _SCORE << 3 | 5, _TEXT << 3 | 2
+    heads["tag"], heads["score_tag"], heads["text_tag"] = (
+        key(_PIECES, DELIMITED),
+        key(_SCORE, FIXED32),
+        key(_TEXT, DELIMITED),
+    )
     heads["score"] = scores
     for name, sizes in (("size", texts.sizes + _PIECE_HEAD.itemsize - 3), ("text_size", texts.sizes)):
         heads[name] = sizes >> 7 << 8 | 0x80 | sizes & 0x7F

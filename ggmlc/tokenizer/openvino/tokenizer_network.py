@@ -114,7 +114,7 @@ class _TokenizerNetwork(TextNetwork):
         return self._either(whole, _Rows(begins, ends, self._gather(self.constant(token_ids), pieces)))
 
     def texts(self, words: _Words, rows: _Rows) -> _Rows:
-        """From a row for each word to one for each text, without the ids that stand for no token."""
+        """Joins the words' rows into a row for each text, and drops the ids that stand for no token."""
         real = self.op("Less", 1, rows.ids, self.integers(self._vocabulary.size), element="boolean")
         kept = self.op("Squeeze", 1, self.op("NonZero", 3, real, element="i32", output_type="i32"), self._zero)
         start = self.integers([0])
@@ -156,7 +156,7 @@ class _TokenizerNetwork(TextNetwork):
         return self.extension("VocabEncoder", [*inputs, self._missing], ["i32"])[0]
 
     def _remaining(self, words: _Words, whole: Port) -> list[Port]:
-        """The words, with those emptied that were found whole."""
+        """The words that still need merging. A word that was found whole becomes empty."""
         ends = self.op("Select", 1, self._found(whole), words.begins, words.ends, element="i32")
         return [words.begins, ends, words.data]
 
@@ -169,7 +169,7 @@ class _TokenizerNetwork(TextNetwork):
         return self.op("GreaterEqual", 1, ids, self._zero, element="boolean")
 
     def _join(self, *parts: _Rows) -> _Rows:
-        """Row by row."""
+        """Concatenates the ids of each row."""
         inputs = [*(port for part in parts for port in part), self.integers([0] * len(parts))]
         return _Rows(*self.extension("CombineSegments", inputs, ROWS_OF_IDS * 2)[:3])
 

@@ -33,13 +33,13 @@ def matches(artifact, name, case_file):
     ["gemma4", pytest.param("gemma2-27b-depth", marks=pytest.mark.slow)],  # two head sizes; caches past 128 axes
 )
 def test_atc_compiles_a_gguf_file_with_an_open_cache(case_file, tmp_path, monkeypatch, with_atc, with_lite, name):
-    monkeypatch.setattr("ggmlc.targets.onnx.target.DEFAULT_OPEN_CONTEXT", 80)  # so that the text outgrows a gear
+    monkeypatch.setattr("ggmlc.targets.onnx.target.OnnxTarget.default_context", 80)  # so that the text outgrows a gear
     artifact = ggmlc.compile(case_file(name), "ascend", tmp_path / "a b;$(c)", soc="Ascend310P3", prefill_chunk=8)
     bundle = read_bundle(artifact.path / "model.mindir")
     assert (bundle.payload_name, bundle.ref_data, bundle.dynamic_cache) == ("ACL_om_data", [], None)
     assert list(bundle.attributes.values())[:3] == ["ACL", "acl_build", "CustomAscend"]
     assert artifact.manifest.weights.relative_error > 0
-    assert any("stand-ins" in note for note in artifact.notes)
+    assert any("mocks" in note for note in artifact.notes)
     assert matches(artifact, name, case_file)
 
 

@@ -6,9 +6,9 @@ import onnx
 import pytest
 
 import ggmlc
+from ggmlc.formats.onnx import external_tensors, read_model
 from ggmlc.support.errors import DamagedArtifactError, UnsupportedModelError
 from ggmlc.targets.ascend.reader import read_bundle
-from ggmlc.targets.onnx.files import external_tensors, read_model
 from ggmlc.targets.onnx.library import ort
 from tests.helpers.cases import DENSE, STEPS, TOKENS
 from tests.helpers.smollm2 import PROSE, kl
@@ -55,7 +55,7 @@ def test_the_summary_states_the_loss_and_the_command_that_finishes(case_file, cl
     assert "lossy (f16), with 0.02% of error added" in summary
     assert "Quantised weights grow to float16" in summary
     assert "ggmlc compile 'my model' --target ascend --soc Ascend910B4" in summary
-    assert "never run on an Ascend device" in summary
+    assert "never on an Ascend device" in summary
 
 
 def test_verify_names_the_layer_that_diverges(case_file, tmp_path):

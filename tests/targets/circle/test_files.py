@@ -7,7 +7,7 @@ from circle_schema.v0_10 import circle
 
 import ggmlc
 from ggmlc.ir import ops
-from ggmlc.ir.graph import LOGITS, Graph
+from ggmlc.ir.graph import Graph
 from ggmlc.ir.types import Kind, TensorType
 from ggmlc.support.errors import DamagedModelError, GgmlcError, UnsupportedModelError
 from ggmlc.targets.circle import target
@@ -57,11 +57,11 @@ def test_the_lookup_is_a_gather_straight_on_the_blocks(compiled):
 @pytest.mark.parametrize(("shape", "fits"), [((2, 2, 2), True), ((1, 2, 2, 2), True), ((2, 2, 2, 2), False)])
 def test_the_lookup_holds_to_the_runtimes_ranks(case_file, shape, fits):
     table = next(node.weight for node in traced(case_file("Q4_0")).nodes if isinstance(node, ops.Embedding))
-    graph = Graph({LOGITS: ops.Embedding(ops.Input("ids", TensorType(shape, Kind.INT)), table)})
+    graph = Graph({"y": ops.Embedding(ops.Input("ids", TensorType(shape, Kind.INT)), table)})
     if fits:
         TABLE.legalize(graph)
     else:
-        with pytest.raises(UnsupportedModelError, match=r"Embedding \(%1\).*leading 1"):
+        with pytest.raises(UnsupportedModelError, match=r"Embedding \(%embedding0\).*leading 1"):
             TABLE.legalize(graph)
 
 

@@ -29,7 +29,11 @@ def test_compiling_needs_no_runtime_and_loading_says_what_to_install(compiled, m
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith(("ggmlc.targets.circle", "circle_schema"))]:
+    for name in [
+        name
+        for name in sys.modules
+        if name.startswith(("ggmlc.targets.circle", "ggmlc.formats.circle", "circle_schema"))
+    ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "circle_schema", None)
     with pytest.raises(GgmlcError, match=r'pip install .*"circle-schema>='):
@@ -65,7 +69,7 @@ def test_a_manifest_that_contradicts_the_files_is_refused(compiled):
 
 
 @needs_onert
-@pytest.mark.parametrize(("operator", "message"), [("RUN_MODEL", "open another file"), ("SVDF", "It said: .*SVDF")])
+@pytest.mark.parametrize(("operator", "message"), [("RUN_MODEL", "open another file"), ("SVDF", "It said .*SVDF")])
 def test_a_foreign_operator_is_refused(compiled, operator, message):
     artifact = compiled("llama")
     path, builder = artifact.file("model.circle"), flatbuffers.Builder()

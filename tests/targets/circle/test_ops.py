@@ -8,15 +8,16 @@ import pytest
 
 from ggmlc.artifact.options import Options
 from ggmlc.ir import ops
-from ggmlc.ir.graph import LOGITS, Graph
+from ggmlc.ir.graph import Graph
 from ggmlc.ir.interpreter import interpret
 from ggmlc.ir.types import Kind, TensorType
 from ggmlc.passes.layout import apply_layouts, choose_layouts
 from ggmlc.support.child import Child
 from ggmlc.targets.circle.onert import OnertModel
-from ggmlc.targets.circle.target import CircleTarget, lay_out, legalized
+from ggmlc.targets.circle.target import CircleTarget, lay_out
 from ggmlc.weights.formats import FORMATS
 from ggmlc.weights.weight import StoredWeight
+from tests.helpers.graphs import after, program_of
 from tests.helpers.tiny import Tensor, Type, seeded
 from tests.targets.circle.helpers import needs_onert
 
@@ -38,8 +39,12 @@ def child():
 def run(child, tmp_path):
     def run(outputs, feeds):
         graph = Graph(outputs)
-        graph = apply_layouts(graph, choose_layouts(graph, partial(CircleTarget().layouts, options=Options())))
-        lay_out(legalized(graph), {"only": 1}).write(tmp_path / "model.circle")
+        graph = apply_layouts(
+            graph, choose_layouts(program_of(graph), partial(CircleTarget().layouts, options=Options()))
+        )
+        lay_out({"only": after(graph, *CircleTarget.weight_passes, CircleTarget.table.legalize)}).write(
+            tmp_path / "model.circle"
+        )
         return child.call(run_file, tmp_path / "model.circle", feeds)
 
     return run
@@ -53,25 +58,24 @@ def test_onert_sees_the_files_own_weights(run, number):
     weight = StoredWeight("weight", ROWS, COLUMNS, FORMATS[number], lambda start, stop: raw[start:stop].copy())
     ids, x = ops.Input("ids", TensorType((1, ROWS), Kind.INT)), ops.Input("x", TensorType((1, COLUMNS, COLUMNS)))
     feeds = {"ids": np.arange(ROWS)[None, ::-1], "x": 127 * np.eye(COLUMNS)[None]}  # which Q8_0 holds exactly
-    results = run({LOGITS: ops.Linear(x, weight), "rows": ops.Embedding(ids, weight)}, feeds)
+    results = run({"y": ops.Linear(x, weight), "rows": ops.Embedding(ids, weight)}, feeds)
 
     assert np.array_equal(results["rows"][0, ::-1], weight.floats(0, ROWS))
-    for seen in (results["rows"][0, ::-1], results[LOGITS][0].T / 127):
+    for seen in (results["rows"][0, ::-1], results["y"][0].T / 127):
         assert abs(seen - expected).max() < 2e-3 * abs(expected).max() * (2 if weight.form.group == 16 else 1)
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        ops.Sqrt,
-        ops.Log,
+        partial(ops.SoftCap, cap=2.0),
         ops.Gelu,
         lambda x: ops.Subtract(ops.Scalar(2.0), x),
-        lambda x: ops.Divide(x, ops.Unsqueeze(ops.Sum(x, 2), 2)),
+        lambda x: ops.Multiply(x, ops.Unsqueeze(ops.Sum(x, 2), 2)),
         partial(ops.Clamp, low=1.0, high=2.0),
     ],
 )
 def test_arithmetic_matches_the_interpreter(run, make):
-    outputs = {LOGITS: make(ops.Input("x", TensorType((1, 3, 40))))}
+    outputs = {"y": make(ops.Input("x", TensorType((1, 3, 40))))}
     feeds = {"x": seeded("x").uniform(0.1, 4, (1, 3, 40)).astype(np.float32)}
-    assert np.allclose(run(outputs, feeds)[LOGITS], interpret(Graph(outputs), feeds)[LOGITS], rtol=1e-5, atol=1e-6)
+    assert np.allclose(run(outputs, feeds)["y"], interpret(Graph(outputs), feeds)["y"], rtol=1e-5, atol=1e-6)

@@ -174,8 +174,9 @@ def test_a_crash_of_the_compiler_is_retried_and_then_an_error(survives, compiled
         assert not (tmp_path / "out").exists()
 
 
-def test_a_tied_4_bit_embedding_is_widened_for_the_3720_alone(compiled, move_to):
-    narrow = compiled("Q4_0", context=64)
+def test_a_tied_4_bit_embedding_is_widened_unless_the_3720_is_ruled_out(compiled, move_to):
+    move_to(LUNAR_LAKE)
+    narrow = compiled("Q4_0", context=64, platform="4000")
     assert narrow.manifest.weights.summary == "exact (i4/32)"
     move_to(LUNAR_LAKE, device="3720")
     with pytest.raises(GgmlcError, match=r"4-bit.*--platform 3720"):

@@ -6,9 +6,9 @@ import onnx
 import pytest
 
 import ggmlc
+from ggmlc.formats.onnx import external_tensors
 from ggmlc.support.errors import DamagedArtifactError
 from ggmlc.targets.onnx.builder import shape_of
-from ggmlc.targets.onnx.files import external_tensors
 from tests.helpers.cases import STEPS, TOKENS
 from tests.targets.onnx.helpers import excess_error, reseal
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
 import ggmlc
+from ggmlc.formats.onnx import external_tensors
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.interpreter import interpret
 from ggmlc.support.errors import UnsupportedModelError
 from ggmlc.targets.onnx.builder import Models
-from ggmlc.targets.onnx.files import external_tensors
 from ggmlc.targets.onnx.lowerings import OPSET, standard_table
 from ggmlc.targets.onnx.session import Float16Session
 from ggmlc.targets.onnx.storage import Rounded

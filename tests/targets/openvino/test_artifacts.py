@@ -70,9 +70,12 @@ def test_static_graphs_hold_to_the_last_position(case_file, exported, tmp_path, 
         ggmlc.load(artifact).logits([*cases.TOKENS, 1])
 
 
-def test_static_graphs_refuse_recurrent_layers(case_file, tmp_path):
-    with pytest.raises(GgmlcError, match="recurrent layers"):
-        ggmlc.export_ir(case_file("qwen35"), tmp_path / "out", context=32)
+@pytest.mark.parametrize("chunk", [4, 7, 16])
+def test_static_graphs_skip_the_padding_of_recurrent_layers(case_file, tmp_path, chunk):
+    artifact = ggmlc.export_ir(case_file("qwen35"), tmp_path / "out", context=32, prefill_chunk=chunk)
+    assert "real_tokens" in [port.name for port in artifact.manifest.interface.inputs]
+    assert error_of(artifact, "qwen35") < cases.TOLERANCE
+    assert ggmlc.verify(artifact).verdict == "match"
 
 
 @pytest.mark.parametrize("name", ["mistral3", "gemma3", "mixed"])

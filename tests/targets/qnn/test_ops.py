@@ -23,8 +23,8 @@ FEEDS = {
     "hard": hard_vectors(HARD.width),
 }
 OPS = {
-    **{op.__name__: op(X, POSITIVE) for op in (ops.Add, ops.Subtract, ops.Multiply, ops.Divide)},
-    **{op.__name__: op(POSITIVE) for op in (ops.Sqrt, ops.Log)},
+    **{op.__name__: op(X, POSITIVE) for op in (ops.Add, ops.Subtract, ops.Multiply)},
+    "SoftCap": ops.SoftCap(X, 2.0),
     **{op.__name__: op(X) for op in (ops.Gelu, ops.Silu, ops.Tanh, ops.Sigmoid, ops.Softmax)},
     "Clamp": ops.Clamp(X, -1.0, 0.5),
     "Sum": ops.Sum(X, 1),
@@ -61,5 +61,5 @@ def test_an_op_gives_the_interpreters_result(results, name):
 def test_a_node_that_the_compiler_refuses_is_named_and_not_left_to_the_cpu(tmp_path):
     models = Models.build({"ops": Graph({"y": ops.Tanh(X)})}, TABLE, OPSET)
     models.by_name["ops"].graph.node[0].op_type = "Sinh"
-    with pytest.raises(GgmlcError, match=r"(?s)Qualcomm's compiler failed.*Its log ends.*Sinh"):
+    with pytest.raises(GgmlcError, match=r"(?s)Qualcomm's compiler failed.*Sinh"):
         compile_models(models, SOC, False, tmp_path, Silent())

@@ -1,104 +1,156 @@
-"""Traces a layer's self-attention."""
+"""Causal self-attention with a KV cache."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
-from ggmlc.frontends.models.architectures import QKNorm
-from ggmlc.frontends.models.config import LayerConfig
+from ggmlc.frontends.models.blocks.norms import RmsNorm
+from ggmlc.frontends.models.blocks.rotary import Rotary, original_context
+from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.models.projections import Projection
-from ggmlc.frontends.models.tracer import Tracer
+from ggmlc.frontends.models.tracer import Scope
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
-from ggmlc.ir.types import PAST
+from ggmlc.ir.state import KVCache
+from ggmlc.support.errors import UnsupportedModelError
 
+MAX_HEAD_SIZE = 4096
+WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern", "rope.freq_base_swa")
+_PLAIN_ROTARY = Rotary()
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
-def trace_attention(tracer: Tracer, layer: LayerConfig, x: Op) -> Op:
-    config, architecture, block = tracer.config, tracer.architecture, f"blk.{layer.index}"
-    to_queries, to_keys, to_values = _projections(tracer, layer)
-    to_gates = None
-    if architecture.gated_attention:
-        rows = np.arange(to_queries.weight.rows).reshape(layer.heads, 2, -1)
-        to_queries, to_gates = (
-            to_queries.outputs("q", rows[:, 0].ravel()),
-            to_queries.outputs("gate", rows[:, 1].ravel()),
-        )
-    tables = tracer.rotary_tables(layer)
-    rotates = architecture.rotates(config.keys, layer.index)
+class QKNorm(Enum):
+    """What the norm of the queries and the keys runs over."""
 
-    def project(projection: Projection) -> Op:
-        pairs_neighbours = rotates and architecture.interleaved_rotary
-        return (_half_split(projection, layer.head_size, tables[0].width) if pairs_neighbours else projection)(x)
-
-    def positioned_heads(y: Op, norm: str) -> Op:
-        if architecture.qk_norm is QKNorm.WHOLE:
-            y = tracer.norm(f"{block}.{norm}", y)
-        y = ops.Reshape(y, 2, (-1, layer.head_size))
-        if architecture.qk_norm is QKNorm.PER_HEAD:
-            y = tracer.norm(f"{block}.{norm}", y)
-        y = ops.Transpose(y, _SWAP_HEADS_AND_TOKENS)
-        return ops.Rotary(y, *tables) if rotates else y
-
-    queries = positioned_heads(project(to_queries), "attn_q_norm")
-    if config.scales.query_temperature:
-        queries = ops.Multiply(queries, tracer.query_temperature())
-    if to_keys:
-        raw_keys = project(to_keys)
-        values: Op = ops.Reshape(to_values(x) if to_values else raw_keys, 2, (-1, layer.head_size))
-        values = ops.Transpose(tracer.norm(None, values) if architecture.value_norm else values, _SWAP_HEADS_AND_TOKENS)
-        keys = positioned_heads(raw_keys, "attn_k_norm")
-        tracer.caches[layer.index] = _cached(tracer, layer, "key", keys), _cached(tracer, layer, "value", values)
-
-    sinks = None
-    if architecture.sinks:
-        sinks = tracer.tensors.constant(f"{block}.attn_sinks.weight", layer.heads)
-        sinks = ops.Constant(sinks.weight, (1, layer.heads, 1, 1))
-    y: Op = ops.Attention(
-        queries,
-        *tracer.caches[layer.cache_owner],
-        tracer.mask(layer.window),
-        config.scales.attention or layer.head_size**-0.5,
-        config.scales.attention_cap,
-        sinks,
-    )
-    y = ops.Reshape(ops.Transpose(y, _SWAP_HEADS_AND_TOKENS), 2, (-1,))
-    if to_gates:
-        y = ops.Multiply(y, ops.Sigmoid(to_gates(x)))
-    return tracer.projections.dense(f"{block}.attn_output", config.width, y.width)(y)
+    PER_HEAD = auto()
+    ALL_HEADS = auto()
 
 
-def _projections(tracer: Tracer, layer: LayerConfig) -> tuple[Projection, Projection | None, Projection | None]:
-    """A layer that reuses another's cache has no keys, and one whose keys serve as values has no values."""
-    block, width, dense = f"blk.{layer.index}", tracer.config.width, tracer.projections.dense
-    query_rows = layer.heads * layer.head_size * (2 if tracer.architecture.gated_attention else 1)
-    cached_rows = layer.cached_heads * layer.head_size
-    keys: Projection | None
-    values: Projection | None
-    if f"{block}.attn_qkv.weight" in tracer.tensors:
-        fused = dense(f"{block}.attn_qkv", query_rows + 2 * cached_rows, width)
-        queries, keys, values = fused.split(q=query_rows, k=cached_rows, v=cached_rows)
-    else:
-        queries, keys, values = dense(f"{block}.attn_q", query_rows, width), None, None
-    if layer.cache_owner != layer.index:
-        tracer.tensors.skip(f"{block}.attn_{name}.weight" for name in ("k", "v", "k_norm"))
-        return queries, None, None
-    keys = keys or dense(f"{block}.attn_k", cached_rows, width)
-    if f"{block}.attn_v.weight" in tracer.tensors or not tracer.architecture.shares_layers:
-        values = values or dense(f"{block}.attn_v", cached_rows, width)
-    return queries, keys, values
+def sliding_windows(config: Config, period: int | None, default: int | None = None) -> list[int | None]:
+    """The window of each layer, or None where a layer attends to the whole text.
 
-
-def _half_split(projection: Projection, head_size: int, span: int) -> Projection:
-    """Reorder each head so that neighbours lie half a span apart, which is the form that runtimes fuse.
-
-    Queries and keys are reordered alike, so their products do not change.
+    Unless the file lists the layers, the last of every `period` layers has no window. A window of 0 means none.
     """
-    head = np.r_[0:span:2, 1:span:2, span:head_size]
-    return projection.outputs("halves", (np.arange(0, projection.weight.rows, head_size)[:, None] + head).ravel())
+    keys, pattern_key = config.keys, "attention.sliding_window_pattern"
+    keys.ignore(*WINDOW_KEYS)  # a model may have them and no sliding layer
+    if not (window := keys.size("attention.sliding_window", default, least=0)):
+        return [None] * config.layers
+    if isinstance(keys.get(pattern_key), np.ndarray):
+        return [window if slides else None for slides in config.per_layer(pattern_key, least=0)]
+    period = keys.size(pattern_key, period, least=0)
+    return [window if period == 0 or (layer + 1) % period else None for layer in range(config.layers)]
 
 
-def _cached(tracer: Tracer, layer: LayerConfig, role: str, new: Op) -> Op:
-    # Runtimes expect the caches to be numbered without gaps.
-    name = f"{len(tracer.caches)}.{role}"
-    past = tracer.state(f"past_key_values.{name}", layer.cached_heads, PAST, layer.head_size)
-    return tracer.carry(past, f"present.{name}", ops.Append(past, new))
+class _Heads(NamedTuple):
+    queries: int
+    cached: int  # of the keys, and of the values
+    size: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    rotary: Rotary | None = _PLAIN_ROTARY
+    window: int | None = None
+    qk_norm: QKNorm | None = None
+    value_norm: bool = False
+    scale: float | None = None  # of the scores; by default one over the root of the head size
+    soft_cap: float | None = None
+    query_temperature: float = 0.0
+    sinks: bool = False
+    gated: bool = False  # the query projection also gives each head a gate for its output
+    keys_may_be_values: bool = False  # a layer without a value projection uses its key projection for both
+    cache_of: int | None = None  # an earlier layer, whose KV cache this layer reads instead of having its own
+
+    def __call__(self, scope: Scope, x: Op) -> Op:
+        tracer, heads = scope.tracer, self._read_heads(scope)
+        to_queries, *fused = self._query_projection(scope, heads, x.width)
+        to_gates = None
+        if self.gated:
+            rows = np.arange(to_queries.weight.rows).reshape(heads.queries, 2, -1)
+            to_gates = to_queries.outputs("gate", rows[:, 1].ravel())
+            to_queries = to_queries.outputs("q", rows[:, 0].ravel())
+
+        queries = self._positioned(scope, heads, self._pairable(scope, heads, to_queries)(x), "attn_q_norm")
+        if self.query_temperature:
+            temperature = ops.QueryTemperature(tracer.positions, original_context(scope.config), self.query_temperature)
+            queries = ops.Multiply(queries, tracer.once("query temperature", lambda: temperature))
+        if self.cache_of is None:
+            keys, values = tracer.once(("cache", scope.layer), lambda: self._own_cache(scope, heads, x, fused))
+        else:
+            keys, values = self._shared_cache(scope, heads)
+        mask = tracer.once(("mask", self.window), lambda: ops.CausalMask(tracer.present, tracer.ids, self.window))
+        sinks = None
+        if self.sinks:
+            sinks = ops.Constant(scope.constant("attn_sinks.weight", heads.queries).weight, (1, heads.queries, 1, 1))
+
+        y: Op = ops.Attention(queries, keys, values, mask, self.scale or heads.size**-0.5, self.soft_cap, sinks)
+        y = ops.Reshape(ops.Transpose(y, _SWAP_HEADS_AND_TOKENS), 2, (-1,))
+        if to_gates:
+            y = ops.Multiply(y, ops.Sigmoid(to_gates(x)))
+        return scope.dense("attn_output", x.width, y.width)(y)
+
+    def _read_heads(self, scope: Scope) -> _Heads:
+        keys, count = scope.keys, scope.size("attention.head_count")
+        if count % (cached := scope.size("attention.head_count_kv", count)):
+            raise keys.invalid("attention.head_count_kv", "a divisor of the head count")
+        size = scope.config.width // max(scope.config.per_layer("attention.head_count", least=0)[0], 1)
+        for suffix in ("", "_swa") if self.window else ("",):
+            size = keys.size(f"attention.key_length{suffix}", size, most=MAX_HEAD_SIZE)
+            if keys.integer(f"attention.value_length{suffix}", size) != size:
+                raise UnsupportedModelError("The model's keys and values differ in size, which is not supported.")
+        return _Heads(count, cached, size)
+
+    def _query_projection(self, scope: Scope, heads: _Heads, width: int) -> list[Projection]:
+        """Followed by the key and value projections, if the file fuses all three."""
+        rows, cached_rows = heads.queries * heads.size * (2 if self.gated else 1), heads.cached * heads.size
+        if scope.has("attn_qkv.weight"):
+            return scope.dense("attn_qkv", rows + 2 * cached_rows, width).split(q=rows, k=cached_rows, v=cached_rows)
+        return [scope.dense("attn_q", rows, width)]
+
+    def _own_cache(self, scope: Scope, heads: _Heads, x: Op, fused: list[Projection]) -> tuple[Op, Op]:
+        rows = heads.cached * heads.size
+        keys = self._pairable(scope, heads, fused[0] if fused else scope.dense("attn_k", rows, x.width))(x)
+        if self.keys_may_be_values and not (fused or scope.has("attn_v.weight")):
+            values = keys
+        else:
+            values = (fused[1] if fused else scope.dense("attn_v", rows, x.width))(x)
+        values = ops.Reshape(values, 2, (-1, heads.size))
+        values = ops.Transpose(RmsNorm(None)(scope, values) if self.value_norm else values, _SWAP_HEADS_AND_TOKENS)
+        number = scope.tracer.count(KVCache) // 2  # runtimes expect the caches to be numbered without gaps
+        key_cache = KVCache.appending(f"{number}.key", self._positioned(scope, heads, keys, "attn_k_norm"))
+        value_cache = KVCache.appending(f"{number}.value", values)
+        scope.tracer.states += key_cache, value_cache
+        return key_cache.value, value_cache.value
+
+    def _shared_cache(self, scope: Scope, heads: _Heads) -> tuple[Op, Op]:
+        scope.tracer.tensors.skip(scope.name(f"attn_{name}.weight") for name in ("k", "v", "k_norm"))
+        keys, values = scope.tracer.once["cache", self.cache_of]
+        if (keys.size(1), keys.width) != (heads.cached, heads.size):
+            raise scope.keys.invalid("attention.head_count_kv", "the same for layers that share a KV cache")
+        return keys, values
+
+    def _pairable(self, scope: Scope, heads: _Heads, projection: Projection) -> Projection:
+        """Reorders interleaved rotary pairs to lie half a span apart, which is the IR's one form of rotation.
+
+        Queries and keys are reordered alike, so their products do not change.
+        """
+        if not (self.rotary and self.rotary.interleaved):
+            return projection
+        if self.qk_norm or self.keys_may_be_values:
+            raise NotImplementedError("the reordering does not extend to norm gains or to values")
+        span = self.rotary.tables(scope.tracer, heads.size)[0].width
+        head = np.r_[0:span:2, 1:span:2, span : heads.size]
+        return projection.outputs("halves", (np.arange(0, projection.weight.rows, heads.size)[:, None] + head).ravel())
+
+    def _positioned(self, scope: Scope, heads: _Heads, y: Op, norm: str) -> Op:
+        """Queries or keys, normed, split into heads and rotated."""
+        if self.qk_norm is QKNorm.ALL_HEADS:
+            y = RmsNorm(norm)(scope, y)
+        y = ops.Reshape(y, 2, (-1, heads.size))
+        if self.qk_norm is QKNorm.PER_HEAD:
+            y = RmsNorm(norm)(scope, y)
+        y = ops.Transpose(y, _SWAP_HEADS_AND_TOKENS)
+        return ops.Rotary(y, *self.rotary.tables(scope.tracer, heads.size)) if self.rotary else y

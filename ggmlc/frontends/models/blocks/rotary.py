@@ -1,70 +1,113 @@
-"""Every rotary variant comes down to one frequency for each pair of elements, and one gain."""
+"""Rotary position embedding (RoPE). Every variant comes down to a frequency for each pair of elements, and a gain."""
 
 import math
-from collections.abc import Container
-from typing import NamedTuple
+from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggmlc.frontends.gguf.metadata import Metadata
-from ggmlc.frontends.gguf.tensors import Tensors
-from ggmlc.frontends.models.architectures import Axes
-from ggmlc.frontends.models.config import Config, LayerConfig, size
+from ggmlc.frontends.models.config import Config
+from ggmlc.frontends.models.tracer import Tracer
+from ggmlc.ir import ops
+from ggmlc.ir.node import Op
 from ggmlc.support.errors import UnsupportedModelError, quoted
 
 Frequencies = NDArray[np.float64]
 
 _LONG, _SHORT = "rope_factors_long.weight", "rope_factors_short.weight"
+_DEFAULT_BASE = 10_000.0
 
 
-class Rotation(NamedTuple):
-    frequencies: tuple[float, ...]
-    gain: float
+class Axes(Enum):
+    """How a vision model divides the frequencies among time, height, width and a fourth axis."""
+
+    SECTIONED = auto()
+    INTERLEAVED = auto()
+
+
+@dataclass(frozen=True)
+class Rotary:
+    interleaved: bool = False  # it pairs neighbouring elements, instead of element i with element i + half
+    axes: Axes | None = None
+    tuned_yarn: bool = False  # llama.cpp reads YaRN's betas and log multiplier only for some architectures
+
+    def tables(self, tracer: Tracer, head_size: int) -> tuple[Op, Op]:
+        """The cosines and the sines at the tokens' positions. Layers that rotate alike share them."""
+
+        def read() -> tuple[Op, Op]:
+            array, gain = self.rotation(tracer, head_size)
+            frequencies = tuple(array.tolist())
+            cos, sin = (ops.RotaryTable(tracer.positions, frequencies, gain, sine) for sine in (False, True))
+            return tracer.once((frequencies, gain), lambda: (cos, sin))
+
+        return tracer.once((self, head_size), read)
+
+    def rotation(self, tracer: Tracer, head_size: int) -> tuple[Frequencies, float]:
+        keys = tracer.config.keys
+        span, base = _span(keys, "rope.dimension_count", head_size), _base(keys, "rope.freq_base", _DEFAULT_BASE)
+        stretch, gain = self.stretch(tracer.config, base, span)
+        frequencies = _frequencies(base, span) / _divisors(tracer, span // 2) * stretch
+        return frequencies * _moving_pairs(keys, self.axes, span // 2) if self.axes else frequencies, gain
+
+    def stretch(self, config: Config, base: float, span: int) -> tuple[Frequencies | float, float]:
+        """What linear or YaRN scaling multiplies the frequencies by, and the gain."""
+        keys = config.keys
+        keys.ignore("rope.scaling.finetuned", "rope.scaling.yarn_*")
+        kind = keys.text("rope.scaling.type", "linear")
+        if kind not in ("none", "linear", "yarn", "longrope"):
+            raise UnsupportedModelError(f"The rotary scaling {quoted(kind)} is not supported.")
+        factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0.0)) or 1.0
+        if factor < 0:
+            raise keys.invalid("rope.scaling.factor", "positive")
+        gain, trained = keys.number("rope.scaling.attn_factor", 1.0), original_context(config)
+        if kind != "yarn":
+            return 1.0 if kind == "none" else 1 / factor, gain
+
+        def tuned(key: str, default: float) -> float:
+            value = keys.number(f"rope.scaling.{key}", default) if self.tuned_yarn else default
+            if value < 0 or (default and not value):
+                raise keys.invalid(f"rope.scaling.{key}", "positive")
+            return value
+
+        def pair_that_turns(times: float) -> float:
+            return span * math.log(trained / (times * 2 * math.pi)) / (2 * math.log(base))
+
+        # YaRN keeps the pairs that turn often within the trained length, stretches the slow ones, and ramps between.
+        first = max(0, math.floor(pair_that_turns(tuned("yarn_beta_fast", 32.0))))
+        last = min(span - 1, math.ceil(pair_that_turns(tuned("yarn_beta_slow", 1.0))))
+        ramp = ((np.arange(span // 2) - first) / max(0.001, last - first)).clip(0, 1)
+        growth = 0.1 * math.log(max(factor, 1.0))
+        return 1 - ramp + ramp / factor, gain * (1 + growth) / (1 + growth * tuned("yarn_log_multiplier", 0.0))
+
+
+@dataclass(frozen=True)
+class WindowRotary(Rotary):
+    """For sliding-window layers, which have keys of their own for the base and the span."""
+
+    base: float | None = None  # if the file gives no `rope.freq_base_swa`; None takes that of the other layers
+    scaled: bool = True  # linear or YaRN scaling applies to these layers too
+
+    def rotation(self, tracer: Tracer, head_size: int) -> tuple[Frequencies, float]:
+        keys = tracer.config.keys
+        span_key = "rope.dimension_count_swa" if "rope.dimension_count_swa" in keys else "rope.dimension_count"
+        span, shared_base = _span(keys, span_key, head_size), _base(keys, "rope.freq_base", _DEFAULT_BASE)
+        base = _base(keys, "rope.freq_base_swa", self.base or shared_base)
+        stretch, gain = self.stretch(tracer.config, base, span)
+        return (_frequencies(base, span) * stretch, gain) if self.scaled else (_frequencies(base, span), 1.0)
 
 
 def original_context(config: Config) -> int:
     """The length that the model was trained on before its rotary embedding was stretched."""
-    return size(config.keys, "rope.scaling.original_context_length", 0, least=0) or config.trained_context
+    return config.keys.size("rope.scaling.original_context_length", 0, least=0) or config.trained_context
 
 
-def longrope_note(config: Config, tensors: Container[str], context: int) -> str | None:
-    """Which set of factors the context chooses. It changes the model's answers at every position."""
-    original = original_context(config)
-    if _LONG not in tensors or original >= config.trained_context:
-        return None
-    if context > original:
-        return (
-            f"LongRoPE uses its long factors, because the context is over {original:,} tokens. "
-            f"For the short factors, which suit short texts better, give --context {original} or less."
-        )
-    return (
-        f"LongRoPE uses its short factors, because the context is within {original:,} tokens. "
-        f"For the long factors, give a --context above {original}."
-    )
-
-
-def read_rotation(config: Config, layer: LayerConfig, tensors: Tensors, context: int) -> Rotation:
-    keys, window = config.keys, config.architecture.window if layer.window else None
-    span_key = "rope.dimension_count"
-    if window and keys.get("rope.dimension_count_swa") is not None:
-        span_key = "rope.dimension_count_swa"
-    if (span := size(keys, span_key, layer.head_size, most=layer.head_size)) % 2:
-        raise keys.invalid(span_key, "even")
-    base = _base(keys, "rope.freq_base", 10_000.0)
-    if window:
-        base = _base(keys, "rope.freq_base_swa", window.own_base or base)
-    frequencies = base ** (np.arange(0, span, 2) / -span)
-    if not window:
-        frequencies /= _divisors(config, tensors, span // 2, context)
-    stretch, gain = _stretch(config, base, span)
-    if window is None or window.scaled:
-        frequencies *= stretch
-    else:
-        gain = 1.0
-    if axes := config.architecture.rotary_axes:
-        frequencies *= _moving_pairs(keys, axes, span // 2)
-    return Rotation(tuple(frequencies.tolist()), gain)
+def _span(keys: Metadata, key: str, head_size: int) -> int:
+    """How many elements of a head are rotated."""
+    if (span := keys.size(key, head_size, most=head_size)) % 2:
+        raise keys.invalid(key, "even")
+    return span
 
 
 def _base(keys: Metadata, key: str, default: float) -> float:
@@ -73,13 +116,15 @@ def _base(keys: Metadata, key: str, default: float) -> float:
     return base
 
 
-def _divisors(config: Config, tensors: Tensors, pairs: int, context: int) -> Frequencies:
-    """Llama 3's divisors, or LongRoPE's. Like llama.cpp, we choose between the latter's two sets by the context."""
-    name = "rope_freqs.weight"
-    if _LONG in tensors or _SHORT in tensors:
-        tensors.skip([_LONG, _SHORT])
-        name = _LONG if context > original_context(config) else _SHORT
-    elif name not in tensors:
+def _frequencies(base: float, span: int) -> Frequencies:
+    return np.asarray(base ** (np.arange(0, span, 2) / -span))
+
+
+def _divisors(tracer: Tracer, pairs: int) -> Frequencies:
+    """The divisors of Llama 3 or of LongRoPE, if the file has any."""
+    tensors = tracer.tensors
+    name = _longrope_factors(tracer) if _LONG in tensors or _SHORT in tensors else "rope_freqs.weight"
+    if name == "rope_freqs.weight" and name not in tensors:
         return np.ones(pairs)
     divisors = tensors.constant(name, pairs).array().astype(np.float64)
     if not (divisors > 0).all():
@@ -87,38 +132,26 @@ def _divisors(config: Config, tensors: Tensors, pairs: int, context: int) -> Fre
     return divisors
 
 
-def _stretch(config: Config, base: float, span: int) -> tuple[Frequencies | float, float]:
-    """What linear or YaRN scaling multiplies the frequencies by, and the gain."""
-    keys = config.keys
-    kind = keys.text("rope.scaling.type", "linear")
-    if kind not in ("none", "linear", "yarn", "longrope"):
-        raise UnsupportedModelError(f"The rotary scaling {quoted(kind)} is not supported.")
-    factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0.0)) or 1.0
-    if factor < 0:
-        raise keys.invalid("rope.scaling.factor", "positive")
-    gain, trained = keys.number("rope.scaling.attn_factor", 1.0), original_context(config)
-    if kind != "yarn":
-        return 1.0 if kind == "none" else 1 / factor, gain
-
-    def tuned(key: str, default: float) -> float:
-        value = keys.number(f"rope.scaling.{key}", default) if config.architecture.tuned_yarn else default
-        if value < 0 or (default and not value):
-            raise keys.invalid(f"rope.scaling.{key}", "positive")
-        return value
-
-    def pair_that_turns(times: float) -> float:
-        return span * math.log(trained / (times * 2 * math.pi)) / (2 * math.log(base))
-
-    # Pairs that turn often in the trained length keep their frequency, slow ones are stretched, and a ramp joins them.
-    first = max(0, math.floor(pair_that_turns(tuned("yarn_beta_fast", 32.0))))
-    last = min(span - 1, math.ceil(pair_that_turns(tuned("yarn_beta_slow", 1.0))))
-    ramp = ((np.arange(span // 2) - first) / max(0.001, last - first)).clip(0, 1)
-    growth = 0.1 * math.log(max(factor, 1.0))
-    return 1 - ramp + ramp / factor, gain * (1 + growth) / (1 + growth * tuned("yarn_log_multiplier", 0.0))
+def _longrope_factors(tracer: Tracer) -> str:
+    """As in llama.cpp, the context chooses between the two sets. That changes the answers at every position."""
+    tracer.tensors.skip([_LONG, _SHORT])
+    original = original_context(tracer.config)
+    if tracer.context > original:
+        tracer.notes.append(
+            f"LongRoPE uses its long factors, because the context is over {original:,} tokens. "
+            f"For the short factors, which suit short texts better, give --context {original} or less."
+        )
+        return _LONG
+    if original < tracer.config.trained_context:
+        tracer.notes.append(
+            f"LongRoPE uses its short factors, because the context is within {original:,} tokens. "
+            f"For the long factors, give a --context above {original}."
+        )
+    return _SHORT
 
 
 def _moving_pairs(keys: Metadata, axes: Axes, pairs: int) -> NDArray[np.bool_]:
-    """Text has its position on the first three axes and zero on the fourth, whose pairs therefore stand still."""
+    """Text has its position on the first three axes and zero on the fourth, so the fourth's pairs do not rotate."""
     sections = keys.array("rope.dimension_sections")
     if len(sections) != 4 or sections.dtype.kind == "f" or sections.min() < 0 or not 0 < sections.max() <= 2 * pairs:
         raise keys.invalid("rope.dimension_sections", "four counts of rotary pairs")

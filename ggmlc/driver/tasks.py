@@ -1,0 +1,58 @@
+"""What the driver does differently for each task that a program can have."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from ggmlc.artifact.folder import Artifact
+from ggmlc.driver.source import SourceModel
+from ggmlc.ir import ops
+from ggmlc.ir.program import Task
+from ggmlc.support.errors import DamagedModelError
+
+if TYPE_CHECKING:
+    from ggmlc.driver.verify.trial import Outcome
+
+
+class TaskSteps(Protocol):
+    def check(self, source: SourceModel) -> None:
+        """Refuse a file whose program and vocabulary do not fit together."""
+
+    def save_config(self, source: SourceModel, folder: Path) -> None:
+        """Write the configuration files that runtimes need beside the graphs and the tokenizer."""
+
+    def verify(self, artifact: Artifact, source: SourceModel) -> "Outcome":
+        """Run the artefact, and compare its results with the source's."""
+
+
+class _Generate:
+    def check(self, source: SourceModel) -> None:
+        rows, tokens = source.program.main.result.width, source.vocabulary.size
+        if rows != tokens:
+            raise DamagedModelError(f"{source.file.name} has {tokens:,} tokens, but embeddings for {rows:,}.")
+
+    def save_config(self, source: SourceModel, folder: Path) -> None:
+        config = {
+            # Model Server recognises a text generator by the ending of this name.
+            "architectures": [source.config.architecture.title().replace("-", "") + "ForCausalLM"],
+            "model_type": source.config.architecture,
+            "vocab_size": source.vocabulary.size,
+            "hidden_size": source.config.width,
+            "num_hidden_layers": source.config.layers,
+            "max_position_embeddings": source.limits.context,
+        }
+        if attention := next((node for node in source.program.nodes if isinstance(node, ops.Attention)), None):
+            config |= {"num_attention_heads": attention.size(1), "num_key_value_heads": attention.keys.size(1)}
+        (folder / "config.json").write_bytes(json.dumps(config, indent=2).encode() + b"\n")
+
+    def verify(self, artifact: Artifact, source: SourceModel) -> "Outcome":
+        from ggmlc.driver.verify.trial import verify_generation  # it loads the runtime, which compiling does not need
+
+        return verify_generation(artifact, source)
+
+
+_STEPS: dict[Task, TaskSteps] = {Task.GENERATE: _Generate()}
+
+
+def task_of(source: SourceModel) -> TaskSteps:
+    return _STEPS[source.program.task]

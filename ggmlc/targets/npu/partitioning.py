@@ -1,0 +1,45 @@
+"""Fits a graph to the way that NPUW, Intel's NPU pipeline, partitions it."""
+
+from dataclasses import replace
+
+from ggmlc.ir import ops
+from ggmlc.ir.graph import Graph
+from ggmlc.ir.node import Op
+from ggmlc.passes.weights import WEIGHTED
+from ggmlc.weights.views import Dense
+
+# NPUW compiles a layer once if it finds five alike. With fewer it partitions the graph anywhere, and often breaks it.
+_FEWEST_LAYERS = 8
+
+
+def unshare_gains(graph: Graph) -> Graph:
+    """NPUW compiles identical layers as one function. Either all of them must share a constant, or none may."""
+    taken: set[Op] = set()
+
+    def rule(op: Op) -> Op:
+        if not isinstance(op, ops.RmsNorm) or not isinstance(gain := op.gain, ops.Constant):
+            return op
+        if gain not in taken:
+            taken.add(gain)
+            return op
+        shared = gain.weight
+        return replace(op, gain=replace(gain, weight=Dense(shared.name, shared.rows, shared.columns, shared.floats)))
+
+    return graph.rewritten(rule)
+
+
+def can_be_partitioned(graph: Graph) -> bool:
+    """Partitioning separates a recurrent layer's loop from its length, and loses activations that skip a layer."""
+    return len(graph.layers) >= _FEWEST_LAYERS and not graph.is_recurrent and not _has_skipping_activations(graph)
+
+
+def _has_skipping_activations(graph: Graph) -> bool:
+    """Whether a layer reads an earlier one's activations other than through the residual stream."""
+    activations, stream = set[Op](), set(graph.layers)
+    for node, layer in graph.layer_of.items():
+        read = activations.intersection(node.operands.values())
+        if any(graph.layer_of[operand] < layer for operand in read - stream):
+            return True
+        if read or isinstance(node, WEIGHTED):
+            activations.add(node)
+    return False

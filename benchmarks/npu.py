@@ -89,7 +89,7 @@ def print_speeds(label, results):
 
 def npu():
     print_header("Llama 3.2 1B's shape", "Weights", *(f"{platform}: token, prompt" for platform in CHOSEN))
-    for kind, weights in [("Q4_K_M", "exact"), ("Q4_0", "exact"), ("Q4_K_M", "int8"), ("Q4_K_M", "int4")]:
+    for kind, weights in [("Q4_K_M", "exact"), ("Q4_K_M", "int8"), ("Q4_K_M", "int4")]:
         print_speeds(f"{kind}, `{weights}`", builds(model("1B", kind, VOCABULARY), weights=weights, **LIMITS))
     for group, label in [(-1, "per channel"), (128, "in groups of 128")]:
         print_speeds(f"optimum-intel, int4 {label}", peer_builds(group))

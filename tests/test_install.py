@@ -37,7 +37,7 @@ def test_from_a_wheel_and_from_a_git_url(smollm2, tmp_path):
         assert "Paris" in run("ggmlc", "run", "out", "--prompt", "What is the capital of France?")
         for target in ("ascend", "qnn", "circle"):
             (line,) = run("ggmlc", "compile", smollm2("Q4_0"), "--target", target, status=1).splitlines()
-            assert f"`{target}` extra" in line and "python -m pip install " in line
+            assert f"`{target}` extra" in line and " -m pip install " in line
         if not isinstance(source, Path):  # the advice works away from the source folder
             run(*shlex.split(line.partition("run: ")[2]))
             run("ggmlc", "compile", smollm2("Q4_0"), "--target", "circle")

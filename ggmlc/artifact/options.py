@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Annotated, Any, Literal, get_args
 
@@ -29,8 +28,7 @@ class Takes(Enum):
     FOLDER = auto()
 
 
-@dataclass(frozen=True)
-class Flag:
+class Flag(Struct, frozen=True):
     takes: Takes
     help: str
     commands: tuple[str, ...] = ("compile",)

@@ -1,7 +1,9 @@
 """Writes OpenVINO IR, version 11, without loading OpenVINO.
 
 `openvino.save_model` needs every constant in memory. Here a constant is only an extent of a data file that is
-streamed later. Ports carry no dimensions, because OpenVINO's reader infers them anew.
+streamed later. Ports carry no dimensions, because OpenVINO's reader infers them.
+
+The XML is joined from escaped strings. ElementTree takes five times as long, which adds a sixth to a small conversion.
 """
 
 from collections.abc import Mapping, Sequence

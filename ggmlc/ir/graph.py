@@ -1,5 +1,6 @@
 """A graph is defined by its outputs. It contains exactly the ops and inputs that they depend on."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,7 +74,7 @@ class Graph:
         new: dict[Op, Op] = {}
         for node in self.nodes:
             new[node] = rule(node.with_operands(new.__getitem__))
-        return self.mapped(new.__getitem__)
+        return self if all(map(operator.is_, new, new.values())) else self.mapped(new.__getitem__)
 
     def mapped(self, new: Callable[[Op], Op]) -> "Graph":
         """The graph with each of its results, states and layer outputs replaced."""

@@ -1,7 +1,7 @@
 """The base classes of ops. An op also stands for its value, so ops refer directly to their operands."""
 
 import inspect
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
@@ -15,14 +15,21 @@ Array: TypeAlias = NDArray[Any]
 Values: TypeAlias = Callable[["Op"], Array]
 
 
+class _OpClass(ABCMeta):
+    # ABCMeta's own check allows for virtual subclasses, and would take a fifth of the time of every pass.
+    __instancecheck__ = type.__instancecheck__
+
+
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 class _Record:
+    """Ops are immutable. mypy enforces that, because frozen dataclasses take twice as long to import and to make."""
+
     def __init_subclass__(cls) -> None:
         if inspect.get_annotations(cls):
-            dataclass(frozen=True, eq=False, repr=False)(cls)
+            dataclass(eq=False, repr=False)(cls)
 
 
-class Op(_Record, ABC):
+class Op(_Record, metaclass=_OpClass):
     """A subclass declares its inputs and attributes as fields, its shape rule as `infer`, its meaning as `evaluate`."""
 
     type: TensorType = field(init=False)

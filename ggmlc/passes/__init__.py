@@ -29,7 +29,8 @@ def _applied(apply: Pass, graphs: Mapping[str, Graph]) -> dict[str, Graph]:
     for name, before in graphs.items():
         made = apply(before)
         for new_name, after in ({name: made} if isinstance(made, Graph) else made).items():
-            after.verify()
+            if after is not before:
+                after.verify()
             require(_result_widths(after) == _result_widths(before), "the results changed their names or widths")
             require(new_name not in applied, f"two graphs are named {new_name}")
             applied[new_name] = after

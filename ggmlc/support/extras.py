@@ -1,10 +1,13 @@
 """The optional packages that a target needs, and how to install them."""
 
+import sys
+from importlib.util import find_spec
+
 from ggmlc.support.errors import GgmlcError
 
 
 def install_command(extra: str) -> str:
-    """A command that lists the packages. Installing the extra itself would need ggmlc's source folder."""
+    """A command for ggmlc's own environment. It lists the packages, because the extra would need the source folder."""
     from importlib.metadata import requires
 
     from packaging.requirements import Requirement
@@ -15,11 +18,13 @@ def install_command(extra: str) -> str:
         for each in requirements
         if each.marker and each.marker.evaluate({"extra": extra})
     ]
-    return f"python -m pip install {' '.join(packages)}"
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    installer = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
+    return " ".join([installer, *packages])
 
 
 def missing_extra(extra: str) -> GgmlcError:
     return GgmlcError(
         f"This needs the packages of ggmlc's `{extra}` extra, and some are not installed.",
-        f"In ggmlc's environment, run: {install_command(extra)}",
+        f"To install them, run: {install_command(extra)}",
     )

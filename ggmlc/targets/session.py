@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+from msgspec import Struct
 
 from ggmlc.ir.node import Array
 from ggmlc.support.errors import GgmlcError
@@ -23,16 +24,14 @@ class Runner(Protocol):
         """The model's result for each token, as float32 [tokens, width]. The caller checks ids and limits."""
 
 
-@dataclass(frozen=True)
-class Sampling:
+class Sampling(Struct, frozen=True):
     max_tokens: int
     temperature: float
     seed: int
     stop_tokens: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Speculation:
+class Speculation(Struct, frozen=True):
     """Guess tokens from the prompt, or with a smaller model's artefact, and check several at once."""
 
     draft: Path | None = None

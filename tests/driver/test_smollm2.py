@@ -1,5 +1,7 @@
 """A real model, judged by llama.cpp."""
 
+import re
+import xml.etree.ElementTree as ET
 from functools import cache
 
 import numpy as np
@@ -12,6 +14,7 @@ from ggmlc.targets.openvino.session import PRECISE_CPU
 from ggmlc.weights import quantizer
 from tests.helpers.graphs import interpreted, traced
 from tests.helpers.smollm2 import PROSE, kl
+from tests.targets.onnx.helpers import reseal
 
 pytestmark = pytest.mark.slow
 QUESTION = "What is the capital of France?"
@@ -80,3 +83,19 @@ def test_requantisation_costs_little(smollm2, reference, tokens, tmp_path, monke
     print("KL of int8, int4 and plainly rounded int4:", int8, int4, plain)
     assert int8 < 0.005
     assert int4 < 0.8 * plain
+
+
+def test_verify_notices_a_zeroed_layer_among_int4_weights(smollm2, tmp_path):
+    """Without this layer, the KL divergence is still under int4's ceiling, so the ceiling alone would pass it."""
+    artifact = ggmlc.compile(smollm2("Q4_0"), "cpu", tmp_path / "out", weights="int4")
+    weights = np.memmap(artifact.path / "openvino_model.bin", mode="r+")
+    for layer in ET.parse(artifact.path / "openvino_model.xml").iter("layer"):
+        if re.fullmatch(r"blk\.15\.(attn_output|ffn_down)\.weight/scales", layer.get("name")):
+            offset, size = (int(layer.find("data").get(key)) for key in ("offset", "size"))
+            weights[offset : offset + size] = 0
+    weights.flush()
+    reseal(artifact.path)
+    report = ggmlc.verify(artifact)
+    print("KL with a zeroed layer:", report.comparison.kl)
+    assert report.comparison.kl < 0.5
+    assert (report.verdict, report.divergence) == ("mismatch", "layer 15")

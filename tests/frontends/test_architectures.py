@@ -1,8 +1,8 @@
 """The traced graph against llama.cpp's logits, and that those logits depend on each feature."""
 
-from copy import copy
-from dataclasses import MISSING, fields, is_dataclass, replace
+from dataclasses import replace
 
+import msgspec
 import pytest
 
 from ggmlc.frontends.gguf.model_file import open_model
@@ -55,15 +55,16 @@ def with_defaults(value, reset):
     """A copy of a description, in which each field that `reset(type, name)` picks has its default."""
     if isinstance(value, list | tuple):
         return [with_defaults(item, reset) for item in value]
-    if not is_dataclass(value):
+    if isinstance(value, Chain):
+        return type(value)(*with_defaults(value.blocks, reset))
+    if not isinstance(value, msgspec.Struct):
         return value
-    changed = copy(value)
-    for field in fields(value):
+    changed = {}
+    for field in msgspec.structs.fields(value):
         own = getattr(value, field.name)
-        optional = field.default is not MISSING and own != field.default
-        resets = optional and reset(type(value), field.name)
-        object.__setattr__(changed, field.name, field.default if resets else with_defaults(own, reset))
-    return changed
+        resets = not field.required and own != field.default and reset(type(value), field.name)
+        changed[field.name] = field.default if resets else with_defaults(own, reset)
+    return type(value)(**changed)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

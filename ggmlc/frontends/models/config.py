@@ -1,16 +1,14 @@
 """The hyperparameters that every architecture has. A block reads any others itself."""
 
-from dataclasses import dataclass
-
 import numpy as np
+from msgspec import Struct
 
 from ggmlc.frontends.gguf.metadata import MAX_SIZE, Metadata
 
 MAX_LAYERS = 512
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(Struct, frozen=True):
     architecture: str
     keys: Metadata  # the keys of this architecture, without their prefix
     width: int

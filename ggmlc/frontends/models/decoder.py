@@ -1,9 +1,9 @@
 """A decoder-only language model: an embedding, a stack of layers, and an output layer that gives logits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from ggmlc.frontends.gguf.metadata import Metadata
 from ggmlc.frontends.models.blocks.norms import RmsNorm
@@ -16,15 +16,13 @@ from ggmlc.ir.program import MAIN, Program, Task
 from ggmlc.support.errors import UnsupportedModelError
 from ggmlc.weights.views import Dense
 
-_OUTPUT_NORM = RmsNorm("output_norm")
 _SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
-@dataclass(frozen=True)
-class Decoder:
+class Decoder(Struct, frozen=True):
     layers: Sequence[Block]
     embedding_scale: float = 1.0
-    final_norm: Block = _OUTPUT_NORM
+    final_norm: Block = RmsNorm("output_norm")
     logit_scale: float = 1.0
     logit_cap: float | None = None
     stream_divisor: int = 1  # a power of two that brings a residual stream known to be huge within float16

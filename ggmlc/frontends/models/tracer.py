@@ -1,7 +1,8 @@
 """What blocks are given while a model is traced."""
 
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from ggmlc.frontends.gguf.metadata import Metadata
 from ggmlc.frontends.gguf.tensors import Tensors
@@ -35,8 +36,7 @@ class Tracer:
         return sum(isinstance(state, kind) for state in self.states)
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(Struct, frozen=True):
     """Where a block stands: in a layer, or outside all layers. Tensor names are relative to it."""
 
     tracer: Tracer

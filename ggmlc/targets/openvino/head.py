@@ -4,6 +4,7 @@ Both look for the last matrix product of a graph, and run it only for the last t
 nothing follows it but a bias or a soft cap.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ggmlc.ir import ops
@@ -18,13 +19,11 @@ def scale_before_head(graph: Graph) -> Graph:
         match node:
             case ops.Multiply(left=ops.Linear() as product, right=ops.Scalar(number=factor)):
                 return replace(product, x=ops.scaled(product.x, factor))
-            case ops.SoftCap():
-                return replace(node, x=moved(node.x))
-            case ops.Add(right=ops.Constant()):
-                return replace(node, left=moved(node.left))
+            case ops.SoftCap() | ops.Add(right=ops.Constant()):
+                return node.with_operands(moved)
         return node
 
-    return replace(graph, results={name: moved(node) for name, node in graph.results.items()})
+    return _with_results(graph, moved)
 
 
 def hide_summed_head(graph: Graph) -> Graph:
@@ -38,7 +37,7 @@ def hide_summed_head(graph: Graph) -> Graph:
         is_sum = isinstance(node, ops.Add) and not isinstance(node.right, ops.Constant)
         return ops.Reshape(node, node.rank - 1, (node.width,)) if is_sum else node
 
-    return replace(graph, results={name: hidden(node) for name, node in graph.results.items()})
+    return _with_results(graph, hidden)
 
 
 def head_is_found(graph: Graph) -> bool:
@@ -47,3 +46,8 @@ def head_is_found(graph: Graph) -> bool:
         case ops.Linear() | ops.Add(left=ops.Linear()) | ops.SoftCap(x=ops.Linear()):
             return True
     return False
+
+
+def _with_results(graph: Graph, change: Callable[[Op], Op]) -> Graph:
+    results = {name: change(node) for name, node in graph.results.items()}
+    return graph if results == graph.results else replace(graph, results=results)

@@ -1,10 +1,10 @@
 """Causal self-attention with a KV cache."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from ggmlc.frontends.models.blocks.norms import RmsNorm
 from ggmlc.frontends.models.blocks.rotary import Rotary, original_context
@@ -18,7 +18,6 @@ from ggmlc.support.errors import UnsupportedModelError
 
 MAX_HEAD_SIZE = 4096
 WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern", "rope.freq_base_swa")
-_PLAIN_ROTARY = Rotary()
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
@@ -50,9 +49,8 @@ class _Heads(NamedTuple):
     size: int
 
 
-@dataclass(frozen=True)
-class Attention:
-    rotary: Rotary | None = _PLAIN_ROTARY
+class Attention(Struct, frozen=True):
+    rotary: Rotary | None = Rotary()
     window: int | None = None
     qk_norm: QKNorm | None = None
     value_norm: bool = False

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ggmlc.frontends.models.blocks.feed_forward import Gating, gated_mlp, swiglu
 from ggmlc.frontends.models.blocks.norms import rms_epsilon
@@ -47,8 +48,7 @@ def normed_router(scope: Scope, x: Op) -> Op:
     return ops.Linear(ops.scaled(normed, 1 / math.sqrt(x.width)), auxiliary(weight))
 
 
-@dataclass(frozen=True)
-class Experts:
+class Experts(Struct, frozen=True):
     gating: Gating = swiglu
     router: Block = linear_router
     weighting: Weighting = softmax_of_chosen

@@ -1,7 +1,8 @@
 """The gated feed-forward block."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ggmlc.frontends.models.tracer import Scope
 from ggmlc.ir import ops
@@ -26,8 +27,7 @@ def clamped_swiglu(gate: Op, up: Op) -> Op:
     return ops.Multiply(ops.Multiply(gate, ops.Sigmoid(ops.scaled(gate, _GATE_SLOPE))), ops.Add(up, ops.Scalar(1.0)))
 
 
-@dataclass(frozen=True)
-class FeedForward:
+class FeedForward(Struct, frozen=True):
     gating: Gating = swiglu
 
     def __call__(self, scope: Scope, x: Op) -> Op:

@@ -1,7 +1,8 @@
 """Per-layer embeddings: each layer has a second, small embedding of the token."""
 
 import math
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ggmlc.frontends.models.blocks.norms import RmsNorm
 from ggmlc.frontends.models.tracer import Scope, Tracer
@@ -9,8 +10,7 @@ from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 
 
-@dataclass(frozen=True)
-class LayerEmbedding:
+class LayerEmbedding(Struct, frozen=True):
     """Gates the layer's own embedding with its input, and projects it back to the model's width."""
 
     width: int

@@ -1,8 +1,7 @@
 """Normalisation."""
 
-from dataclasses import dataclass
-
 import numpy as np
+from msgspec import Struct
 
 from ggmlc.frontends.gguf.metadata import Metadata
 from ggmlc.frontends.models.tracer import Scope
@@ -18,8 +17,7 @@ def rms_epsilon(keys: Metadata) -> float:
     return epsilon
 
 
-@dataclass(frozen=True)
-class RmsNorm:
+class RmsNorm(Struct, frozen=True):
     tensor: str | None  # holds the gain; None for a norm without one
 
     def __call__(self, scope: Scope, x: Op) -> Op:

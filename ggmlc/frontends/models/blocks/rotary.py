@@ -1,10 +1,10 @@
 """Rotary position embedding (RoPE). Every variant comes down to a frequency for each pair of elements, and a gain."""
 
 import math
-from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from ggmlc.frontends.gguf.metadata import Metadata
@@ -27,8 +27,7 @@ class Axes(Enum):
     INTERLEAVED = auto()
 
 
-@dataclass(frozen=True)
-class Rotary:
+class Rotary(Struct, frozen=True):
     interleaved: bool = False  # it pairs neighbouring elements, instead of element i with element i + half
     axes: Axes | None = None
     tuned_yarn: bool = False  # llama.cpp reads YaRN's betas and log multiplier only for some architectures
@@ -82,8 +81,7 @@ class Rotary:
         return 1 - ramp + ramp / factor, gain * (1 + growth) / (1 + growth * tuned("yarn_log_multiplier", 0.0))
 
 
-@dataclass(frozen=True)
-class WindowRotary(Rotary):
+class WindowRotary(Rotary, frozen=True):
     """For sliding-window layers, which have keys of their own for the base and the span."""
 
     base: float | None = None  # if the file gives no `rope.freq_base_swa`; None takes that of the other layers

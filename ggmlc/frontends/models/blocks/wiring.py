@@ -1,21 +1,19 @@
 """Blocks that connect other blocks."""
 
-from dataclasses import dataclass
 from functools import reduce
+
+from msgspec import Struct
 
 from ggmlc.frontends.models.tracer import Block, Scope
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 
 
-@dataclass(frozen=True, init=False)
 class Chain:
     """Runs blocks one after another."""
 
-    blocks: tuple[Block, ...]
-
     def __init__(self, *blocks: Block) -> None:
-        object.__setattr__(self, "blocks", blocks)
+        self.blocks = blocks
 
     def __call__(self, scope: Scope, x: Op) -> Op:
         return reduce(lambda y, block: block(scope, y), self.blocks, x)
@@ -35,16 +33,14 @@ class Parallel(Chain):
         return reduce(ops.Add, (block(scope, x) for block in self.blocks))
 
 
-@dataclass(frozen=True)
-class Scale:
+class Scale(Struct, frozen=True):
     factor: float = 1.0
 
     def __call__(self, scope: Scope, x: Op) -> Op:
         return ops.scaled(x, self.factor)
 
 
-@dataclass(frozen=True)
-class LearnedScale:
+class LearnedScale(Struct, frozen=True):
     """Multiplies by the one number in a tensor, if the file has that tensor."""
 
     tensor: str

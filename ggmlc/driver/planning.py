@@ -12,7 +12,7 @@ from ggmlc.driver import samples
 from ggmlc.driver.source import SourceModel
 from ggmlc.ir.program import Program
 from ggmlc.passes import Observer, Pass, run_passes
-from ggmlc.passes.float16 import STREAM_DIVISOR, shrink_stream
+from ggmlc.passes.float16 import STREAM_DIVISOR, is_pre_norm, shrink_stream
 from ggmlc.passes.layout import apply_layouts, choose_layouts
 from ggmlc.passes.requantize import calibrate, requantize
 from ggmlc.support.units import byte_size
@@ -49,7 +49,8 @@ class Planner:
     ) -> None:
         self._source, self._target, self._options, self._observe = source, target, options, observe
         program, divisor = source.program, source.traced.stream_divisor
-        self.stream_divisor = max(divisor, STREAM_DIVISOR if target.computes_in_float16 else 1)
+        may_overflow = target.computes_in_float16 and is_pre_norm(program.main)
+        self.stream_divisor = max(divisor, STREAM_DIVISOR if may_overflow else 1)
         if observe:
             observe("traced", program)
         program = run_passes(program, numeric_passes(program, options.weights, self.stream_divisor, encode), observe)

@@ -19,6 +19,13 @@ FLOAT16_MAX = float(np.finfo(np.float16).max)
 STREAM_DIVISOR = 8
 
 
+def is_pre_norm(graph: Graph) -> bool:
+    """Whether the layers read the stream through norms. Post-norm layers add only normed values, so it stays small."""
+    stream = _stream(graph) if graph.layers else set()
+    readers = (node for node in graph.nodes if isinstance(node, ops.RmsNorm) and node.x in stream)
+    return any(graph.layer_of[norm] < len(graph.layers) for norm in readers)
+
+
 def shrink_stream(graph: Graph, divisor: int) -> Graph:
     """Divide the residual stream by `divisor`. The graph's outputs stay as they are."""
     if not graph.layers:
@@ -60,6 +67,8 @@ def shrink_stream(graph: Graph, divisor: int) -> Graph:
     for node in graph.nodes:
         if isinstance(node, ops.RmsNorm) and node.x in stream:
             new[node] = ops.RmsNorm(shrunk(new[node.x]), new[node.gain], node.epsilon / divisor**2)
+        elif isinstance(node, ops.Linear) and node.x in stream:
+            new[node] = ops.scaled(replace(node, x=shrunk(new[node.x])), divisor)
         else:
             new[node] = node.with_operands(new.__getitem__)
         if node in stream:  # whatever else reads the stream gets its whole value back

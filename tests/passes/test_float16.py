@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ggmlc
-from ggmlc.passes.float16 import shrink_stream
+from ggmlc.passes.float16 import is_pre_norm, shrink_stream
 from ggmlc.support.errors import GgmlcError
 from ggmlc.support.openvino_library import genai
 from ggmlc.targets.openvino.generation import PipelineGenerator
@@ -95,3 +95,7 @@ def test_a_model_that_means_to_repeat_token_0_may(tmp_path):
     model = ggmlc.load(ggmlc.export_ir(cases.LLAMA.with_tensors(bias).write(tmp_path / "m.gguf"), tmp_path / "out"))
     generation = model.generate("Hi", max_tokens=11)
     assert (str(generation), generation.finish_reason) == ("!" * 11, "length")
+
+
+def test_only_a_post_norm_model_is_left_without_a_divisor(case_file):
+    assert [name for name in cases.ARCHITECTURES if not is_pre_norm(traced(case_file(name)))] == ["olmo2"]

@@ -5,6 +5,8 @@ already seen later tokens, even those of another request. Paging removes the `at
 still needs that input cannot be paged, and GenAI falls back to running it as it is written.
 """
 
+from dataclasses import replace
+
 from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
 from ggmlc.ir.graph import PRESENT, Graph
@@ -31,8 +33,10 @@ def forbid_paging(graph: Graph, slots: int | None = None) -> Graph:
     """A pass. With `slots`, the graph also refuses a longer KV cache, for which its tables would be too short."""
     if not graph.states:
         return graph
-    first = next(node for node in graph.nodes if isinstance(node, ops.RmsNorm))
-    return graph.rewritten(lambda node: Unpaged(node, graph.inputs[PRESENT], slots) if node is first else node)
+    # It goes after the last layer, so that the layers stay identical. NPUW fails to partition some that are not.
+    last = next(node for node in reversed(graph.nodes) if isinstance(node, ops.RmsNorm))
+    unpaged = replace(last, x=Unpaged(last.x, graph.inputs[PRESENT], slots))
+    return graph.rewritten(lambda node: unpaged if node is last else node)
 
 
 def forbid_paging_if_recurrent(graph: Graph) -> Graph:

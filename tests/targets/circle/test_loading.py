@@ -61,7 +61,7 @@ def test_a_manifest_that_contradicts_the_files_is_refused(compiled):
     for fields, message in [
         ({"details": {}}, "does not list the Circle files"),
         ({"details": {"files": ["../model.circle"]}}, "does not list '../model.circle'"),
-        ({"model": msgspec.structs.replace(model, vocabulary=1 << 20)}, "do not give the logits"),
+        ({"model": msgspec.structs.replace(model, vocabulary=1 << 20)}, "do not give the output"),
         ({"limits": msgspec.structs.replace(limits, prefill_chunk=5)}, "does not fit the input"),
     ]:
         with pytest.raises(DamagedArtifactError, match=message):

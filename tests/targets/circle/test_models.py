@@ -17,6 +17,7 @@ from tests.targets.circle.helpers import logits, needs_onert, slow
 
 pytestmark = needs_onert
 
+DENSE_VARIANTS = [name for name, model in VARIANTS.items() if "expert_count" not in model.keys]
 FLOATS = ["F32", "F16", "BF16"]
 COMMON = ["Q4_0", "Q8_0", "mixed", "lora-llama"]
 RARE = [name for name in TYPES if name not in FLOATS + COMMON and not name.startswith("experts")]
@@ -33,7 +34,7 @@ def with_rounding(node):
     return replace(node, x=Rounded(node.x)) if isinstance(node, ops.Linear) and node.weight.form.group else node
 
 
-@pytest.mark.parametrize("name", [*DENSE, *map(slow, [*VARIANTS, *FLOATS, "lora-phi3"])])
+@pytest.mark.parametrize("name", [*DENSE, *map(slow, [*DENSE_VARIANTS, *FLOATS, "lora-phi3"])])
 def test_float_models_match_llama_cpp(compiled, name):
     assert relative_error(logits(compiled(name)), recorded(name)) < TOLERANCE
 

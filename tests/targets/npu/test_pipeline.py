@@ -1,5 +1,7 @@
 """Artefacts through Intel's NPU pipeline on the CPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -58,9 +60,10 @@ def test_each_prompt_starts_afresh(name, compiled):
 )
 def test_a_deep_model_is_right_with_its_saved_properties(name, compiled, tmp_path):
     """Between partitions the pipeline rounds to float16, which layers amplify."""
-    artifact = compiled(
-        deepened(name, 12 if name in ("gemma3", "gemma4") else 9, Type.Q4_0), context=64, prefill_chunk=16
-    )
+    model = deepened(name, 12 if name in ("gemma3", "gemma4") else 9, Type.Q4_0)
+    # A tied 4-bit table would be rounded to float16, and a deep random gemma4 amplifies any rounding 400 times.
+    table = replace(model.tensors["token_embd.weight"], kind=Type.F16)
+    artifact = compiled(model.with_tensors({"token_embd.weight": table}), context=64, prefill_chunk=16)
     core = ov.Core()
     core.set_property("CPU", PRECISE_CPU)
     properties = read_config(artifact) | {"NPUW_DEVICES": "CPU"}

@@ -103,14 +103,24 @@ def test_experts_in_separate_tensors_equal_stacked_ones(tmp_path):
     [
         ("smollm3", {"attention.rope_pattern": [True, True, True, False], "vocab_size": 272}),
         ("gpt-oss", {"rope.scaling.yarn_truncate": False, "rope.scaling.yarn_beta_fast": 32.0}),
-        ("granite", {"ssm.conv_kernel": 4, "ssm.state_size": 256, "expert_count": 0, "expert_used_count": 0}),
+        ("gemma3", {"expert_count": 0, "expert_used_count": 0}),
+        (
+            "granite",
+            {
+                "deepstack_mapping": [-1, 0],
+                "ssm.conv_kernel": 4,
+                "ssm.state_size": 256,
+                "expert_count": 0,
+                "expert_used_count": 0,
+            },
+        ),
     ],
 )
 def test_keys_that_converters_write_and_llama_cpp_passes_over(tmp_path, name, keys):
     assert error_of(cases.CASES[name].with_keys(keys).write(tmp_path / "model.gguf"), name) < cases.TOLERANCE
 
 
-@pytest.mark.parametrize(("name", "key"), [("llama", "ssm.state_size"), ("qwen35", "attention.sliding_window")])
+@pytest.mark.parametrize(("name", "key"), [("llama", "ssm.state_size"), ("gemma3", "attention.rope_pattern")])
 def test_a_key_that_another_architecture_may_ignore_is_refused(tmp_path, name, key):
     with pytest.raises(UnsupportedModelError, match=key):
         traced(cases.CASES[name].with_keys({key: 8}).write(tmp_path / "model.gguf"))

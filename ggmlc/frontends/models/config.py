@@ -14,13 +14,16 @@ class Config(Struct, frozen=True):
     width: int
     layers: int
     trained_context: int
+    experts: int  # 0 for a dense model
     skipped_layers: range  # they predict further tokens for speculative decoding, and do not affect the answer
 
     @classmethod
     def read(cls, architecture: str, keys: Metadata) -> "Config":
         width, blocks = keys.size("embedding_length"), keys.size("block_count", most=MAX_LAYERS)
         layers = blocks - keys.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
-        return cls(architecture, keys, width, layers, keys.size("context_length"), range(layers, blocks))
+        if not (experts := keys.size("expert_count", 0, least=0)):
+            keys.ignore("expert_*")  # converters write them for some dense models too
+        return cls(architecture, keys, width, layers, keys.size("context_length"), experts, range(layers, blocks))
 
     def per_layer(self, key: str, default: int | None = None, *, least: int = 1) -> list[int]:
         """A size for each layer, from a key that holds either one size or a list of them."""

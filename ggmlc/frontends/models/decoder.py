@@ -16,6 +16,7 @@ from ggmlc.ir.program import MAIN, Program, Task
 from ggmlc.support.errors import UnsupportedModelError
 from ggmlc.weights.views import Dense
 
+_IMAGE_KEYS = ("n_deepstack_layers", "deepstack_mapping")  # the layers in which a vision model adds image features
 _SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
@@ -29,7 +30,7 @@ class Decoder(Struct, frozen=True):
     unused_keys: Sequence[str] = ()  # converters write them, and llama.cpp's graph does not depend on them
 
     def trace(self, tracer: Tracer) -> Program:
-        tracer.config.keys.ignore(*self.unused_keys)
+        tracer.config.keys.ignore(*self.unused_keys, *_IMAGE_KEYS)
         vocabulary = tracer.tensors.shape("token_embd.weight")[0]
         x = tracer.projections.embedding("token_embd", tracer.ids, vocabulary, tracer.config.width)
         x = tracer.embedded = ops.scaled(x, self.embedding_scale)

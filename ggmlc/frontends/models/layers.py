@@ -1,6 +1,6 @@
 """The usual ways to wire a token mixer and a feed-forward block into a layer."""
 
-from ggmlc.frontends.models.blocks.experts import Experts, has_experts
+from ggmlc.frontends.models.blocks.experts import Experts
 from ggmlc.frontends.models.blocks.feed_forward import FeedForward
 from ggmlc.frontends.models.blocks.norms import RmsNorm
 from ggmlc.frontends.models.blocks.wiring import Chain, Residual
@@ -23,4 +23,4 @@ def sandwich(mixer: Block, feed_forward: Block) -> Block:
 
 def dense_or_experts(config: Config) -> Block:
     """Some architectures, such as llama with Mixtral, have one name for their dense models and their mixtures."""
-    return Experts() if has_experts(config) else FeedForward()
+    return Experts() if config.experts else FeedForward()

@@ -3,7 +3,7 @@
 import math
 
 from ggmlc.frontends.models.blocks.attention import WINDOW_KEYS, Attention, QKNorm, sliding_windows
-from ggmlc.frontends.models.blocks.experts import Experts, has_experts, normed_router
+from ggmlc.frontends.models.blocks.experts import Experts, normed_router
 from ggmlc.frontends.models.blocks.feed_forward import FeedForward, geglu
 from ggmlc.frontends.models.blocks.layer_embedding import LayerEmbedding
 from ggmlc.frontends.models.blocks.norms import RmsNorm
@@ -58,7 +58,7 @@ def gemma4(config: Config) -> Decoder:
     """Gemma 3 with normed values, shared KV caches, per-layer embeddings, and experts beside the dense block."""
     windows = sliding_windows(config, period=None)
     embedding_width = config.keys.size("embedding_length_per_layer_input", least=0)
-    feed_forward = _dense_and_experts if has_experts(config) else Chain(RmsNorm("ffn_norm"), FeedForward(geglu))
+    feed_forward = _dense_and_experts if config.experts else Chain(RmsNorm("ffn_norm"), FeedForward(geglu))
 
     def layer(window: int | None, cache_of: int | None) -> Block:
         attention = Attention(
@@ -80,7 +80,6 @@ def gemma4(config: Config) -> Decoder:
         list(map(layer, windows, _cache_owners(config, windows))),
         embedding_scale=math.sqrt(config.width),
         logit_cap=config.keys.number("final_logit_softcapping", 30.0) or None,
-        unused_keys=[] if any(windows) else ["*_swa"],
     )
 
 

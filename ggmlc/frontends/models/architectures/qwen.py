@@ -9,8 +9,6 @@ from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.models.decoder import Decoder
 from ggmlc.frontends.models.layers import dense_or_experts, pre_norm
 
-_IMAGE_KEYS = ("n_deepstack_layers", "deepstack_mapping")  # they say in which layers image features are added
-
 
 def qwen2(config: Config) -> Decoder:
     return Decoder([pre_norm(Attention(), dense_or_experts(config))] * config.layers, unused_keys=WINDOW_KEYS)
@@ -33,7 +31,7 @@ def qwen3(config: Config) -> Decoder:
 
 def qwen3vl(config: Config) -> Decoder:
     layer = pre_norm(Attention(Rotary(axes=Axes.INTERLEAVED), qk_norm=QKNorm.PER_HEAD), dense_or_experts(config))
-    return Decoder([layer] * config.layers, unused_keys=(*WINDOW_KEYS, *_IMAGE_KEYS))
+    return Decoder([layer] * config.layers, unused_keys=WINDOW_KEYS)
 
 
 def qwen35(config: Config) -> Decoder:
@@ -49,4 +47,4 @@ def qwen35(config: Config) -> Decoder:
     ]
     absent = [] if any(recurrent) else ["ssm.*"]
     absent += ["attention.*", "rope.*"] if all(recurrent) else []
-    return Decoder(layers, unused_keys=(*_IMAGE_KEYS, *absent))
+    return Decoder(layers, unused_keys=(*WINDOW_KEYS, *absent))

@@ -17,7 +17,7 @@ from ggmlc.ir.state import KVCache
 from ggmlc.support.errors import UnsupportedModelError
 
 MAX_HEAD_SIZE = 4096
-WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern", "rope.freq_base_swa")
+WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern", "*_swa")
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 

@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from ggmlc.frontends.models.blocks.feed_forward import Gating, gated_mlp, swiglu
 from ggmlc.frontends.models.blocks.norms import rms_epsilon
-from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.models.projections import auxiliary
 from ggmlc.frontends.models.tracer import Block, Scope
 from ggmlc.ir import ops
@@ -18,15 +17,6 @@ Weighting = Callable[[Op, Op], Op]  # from all experts' scores and the chosen in
 
 # Files differ in which of these gives the experts' size, so it is taken from their tensors.
 _SIZE_KEYS = ("expert_feed_forward_length", "expert_shared_feed_forward_length")
-
-
-def has_experts(config: Config) -> bool:
-    """Converters write the keys of a mixture for some dense models too."""
-    keys = config.keys
-    if keys.size("expert_count", 0, least=0):
-        return True
-    keys.ignore(*_SIZE_KEYS, "expert_used_count", "expert_group_count", "expert_group_used_count")
-    return False
 
 
 def softmax_of_chosen(scores: Op, chosen: Op) -> Op:

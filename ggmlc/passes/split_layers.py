@@ -16,6 +16,8 @@ def split_layers(graph: Graph, size_of: Callable[[Weight], int], limit: int) -> 
     Each takes, by name, the inputs of the whole and the outputs of those before it.
     A weight that several of them need is in each.
     """
+    if sum(map(size_of, graph.weights)) <= limit:
+        return [graph]
     runs: list[list[Op]] = [[]]
     held: set[Weight] = set()
     for stage in _stages(graph):

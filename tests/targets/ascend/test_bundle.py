@@ -120,7 +120,7 @@ FAULTS = [
     ("payload is misplaced", lambda model: model.graph.node[0].input.reverse()),
     ("payload is misplaced", lambda model: model.graph.node[0].input.pop()),
     ("payload is misplaced", lambda model: model.graph.node[0].ClearField("input")),
-    ("no input or parameter", lambda model: model.graph.parameter.pop(0)),
+    ("which the graph lacks", lambda model: model.graph.parameter.pop(0)),
     ("'gain' is missing", lambda model: model.graph.node[0].input.remove("graph:gain")),
     ("'cache' is missing", set_attribute("zero_val_ref_datas", [])),
     ("not in triples", set_attribute("zero_val_ref_datas", ["cache", 42])),

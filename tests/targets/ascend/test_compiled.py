@@ -106,7 +106,8 @@ def test_finishing_needs_atc(portable):
 
 
 @pytest.mark.parametrize(
-    ("soc", "message"), [(None, "Add --soc"), ("SM8650", "not an Ascend chip"), ("Ascend310 --log", "no Ascend chip")]
+    ("soc", "message"),
+    [(None, "Add --soc"), ("SM8650", "not an Ascend chip"), ("Ascend310 --log", "not an Ascend chip")],
 )
 def test_finishing_needs_a_chip(portable, with_atc, soc, message):
     with pytest.raises(ggmlc.GgmlcError, match=message):

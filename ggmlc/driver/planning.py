@@ -25,15 +25,16 @@ _NOTABLE_GROWTH = 1.5
 _NOTABLE_SPEEDUP = 1.5
 
 
-def numeric_passes(program: Program, weights: WeightMode, divisor: int, encode: Encode | None) -> list[Pass]:
-    """The passes that change the numbers in a program. Without `encode`, lossy weights are not calibrated."""
-    passes: list[Pass] = []
-    if weights != "exact":
-        importance = calibrate(program.main, encode(samples.CALIBRATION)) if encode and weights == "int4" else {}
-        passes.append(partial(requantize, mode=weights, importance=importance))
-    if divisor > 1:
-        passes.append(partial(shrink_stream, divisor=divisor))
-    return passes
+def weight_passes(program: Program, weights: WeightMode, encode: Encode | None) -> list[Pass]:
+    """Without `encode`, lossy weights are not calibrated."""
+    if weights == "exact":
+        return []
+    importance = calibrate(program.main, encode(samples.CALIBRATION)) if encode and weights == "int4" else {}
+    return [partial(requantize, mode=weights, importance=importance)]
+
+
+def stream_passes(divisor: int) -> list[Pass]:
+    return [partial(shrink_stream, divisor=divisor)] if divisor > 1 else []
 
 
 class Planner:
@@ -53,14 +54,15 @@ class Planner:
         self.stream_divisor = max(divisor, STREAM_DIVISOR if may_overflow else 1)
         if observe:
             observe("traced", program)
-        program = run_passes(program, numeric_passes(program, options.weights, self.stream_divisor, encode), observe)
+        program = run_passes(program, weight_passes(program, options.weights, encode), observe)
         self.layouts = choose_layouts(program, partial(target.layouts, options=options))
         self._program = run_passes(program, [partial(apply_layouts, layouts=self.layouts)], observe)
 
     @cached_property
     def plan(self) -> Plan:
         options, limits = self._options, self._source.limits
-        legal = run_passes(self._program, self._target.passes(options, limits), self._observe)
+        passes = [*stream_passes(self.stream_divisor), *self._target.passes(options, limits)]
+        legal = run_passes(self._program, passes, self._observe)
         return self._target.plan(Job(options, limits, self._program, legal))
 
     @cached_property

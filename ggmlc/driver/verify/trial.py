@@ -10,7 +10,7 @@ import numpy as np
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Manifest
 from ggmlc.driver import samples
-from ggmlc.driver.planning import numeric_passes
+from ggmlc.driver.planning import stream_passes, weight_passes
 from ggmlc.driver.source import SourceModel
 from ggmlc.driver.verify.comparison import Comparison, compare, divergences, logit_error, shortfalls
 from ggmlc.driver.verify.reference import Reference, first_divergence
@@ -81,8 +81,8 @@ class Trial:
         self._requests, self.notes = _requests(manifest, graph, model.session.slow)
         longest = max(request.length for request in self._requests)
         self._text = list(islice(cycle(model.tokenizer.encode(samples.VERIFICATION)), longest + 1))
-        passes = numeric_passes(program, manifest.options.weights, manifest.stream_divisor, model.tokenizer.encode)
-        self._compiled = run_passes(program, passes).main
+        passes = weight_passes(program, manifest.options.weights, model.tokenizer.encode)
+        self._compiled = run_passes(program, passes + stream_passes(manifest.stream_divisor)).main
         self._positions = sorted(
             {i for request in self._requests for i in range(request.compared_from, request.length)}
         )

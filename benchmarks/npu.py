@@ -20,6 +20,7 @@ from ggmlc.targets.npu.estimate import read_estimate
 from tests.targets.npu.helpers import WINE_PYTHON
 
 CHOSEN = os.environ.get("GGMLC_BENCHMARK_PLATFORMS", " ".join(PLATFORMS)).split()
+SIZES = os.environ.get("GGMLC_BENCHMARK_SIZES", "1B 3B 8B").split()
 PEER_PYTHON = os.environ.get("GGMLC_BENCHMARK_PEER", sys.executable)  # one that has optimum-intel
 CONTENDERS = Path(__file__).with_name("contenders.py")
 VOCABULARY = 128_256
@@ -36,18 +37,19 @@ def scratch():
 
 
 def under_wine(folder, *arguments):
-    """The seconds, and the peak memory of any process. Wine detaches them, so they are known by their folder."""
-    start, peak = time.perf_counter(), 0
+    """The processor's seconds, and the peak memory of any process. Wine detaches them: their folder finds them."""
+    seconds, peak = {}, 0
     with subprocess.Popen([WINE_PYTHON, *map(str, arguments)], cwd=folder, stdout=subprocess.DEVNULL) as wine:
         while wine.poll() is None:
             for process in psutil.process_iter(["name"]):
                 with suppress(psutil.Error):
                     if process.info["name"] == "python.exe" and Path(process.cwd()) == folder:
+                        seconds[process.pid] = sum(process.cpu_times()[:2])
                         peak = max(peak, process.memory_info().rss)
             time.sleep(0.5)
     if wine.returncode:
         raise RuntimeError(f"{arguments} failed")
-    return time.perf_counter() - start, peak
+    return sum(seconds.values()), peak
 
 
 def builds(path, **options):
@@ -97,7 +99,7 @@ def npu():
 
 def npu_sizes():
     print_header("Q4_K_M", "Weights", "Platform", "Token", "Prompt", "Build time", "Peak memory")
-    for shape in ("1B", "3B", "8B"):
+    for shape in SIZES:
         for size, estimate, seconds, peak in builds(model(shape, "Q4_K_M", VOCABULARY)):
             speeds = f"{estimate.token_ms:.0f} ms", f"{estimate.prompt_ms:,.0f} ms"
             print_row(shape, byte_size(size), estimate.platform, *speeds, f"{seconds:.0f} s", byte_size(peak))

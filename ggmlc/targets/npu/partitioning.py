@@ -1,15 +1,16 @@
 """Fits a graph to the way that NPUW, Intel's NPU pipeline, partitions it."""
 
+from collections import Counter
 from dataclasses import replace
 
 from ggmlc.ir import ops
-from ggmlc.ir.graph import Graph
+from ggmlc.ir.graph import Graph, weight_of
 from ggmlc.ir.node import Op
 from ggmlc.passes.weights import WEIGHTED
 from ggmlc.weights.views import Dense
 
-# NPUW compiles a layer once if it finds five alike. With fewer it partitions the graph anywhere, and often breaks it.
-_FEWEST_LAYERS = 8
+DEFAULT_REPEATS = 5  # NPUW compiles a run of ops once if it finds this many alike
+_FEWEST_LAYERS = 8  # with fewer it partitions the graph anywhere, and often breaks it
 
 
 def unshare_gains(graph: Graph) -> Graph:
@@ -31,6 +32,20 @@ def unshare_gains(graph: Graph) -> Graph:
 def can_be_partitioned(graph: Graph) -> bool:
     """Partitioning separates a recurrent layer's loop from its length, and loses activations that skip a layer."""
     return len(graph.layers) >= _FEWEST_LAYERS and not graph.is_recurrent and not _has_skipping_activations(graph)
+
+
+def least_repeats(graph: Graph) -> int:
+    """How often a run of ops must recur to become a program of its own.
+
+    NPUW makes its programs as long as this allows. llama.cpp's mixtures of types repeat every three layers, and a
+    program of three layers, with the layers that are left over, takes nearly three times as long to build.
+    """
+    layers: list[list[object]] = [[] for _ in graph.layers]
+    for node, layer in graph.layer_of.items():
+        if 0 < layer < len(layers):  # the first also has the ops that all layers share
+            layers[layer].append((type(node), (weight := weight_of(node)) and weight.form))
+    common = [count for count in Counter(map(tuple, layers)).values() if count > DEFAULT_REPEATS]
+    return max(DEFAULT_REPEATS, min(len(layers) // 3 + 1, min(common) - 1)) if len(common) > 1 else DEFAULT_REPEATS
 
 
 def _has_skipping_activations(graph: Graph) -> bool:

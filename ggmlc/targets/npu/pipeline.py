@@ -11,7 +11,7 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
 from ggmlc.ir.graph import Graph
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
-from ggmlc.targets.npu.partitioning import can_be_partitioned
+from ggmlc.targets.npu.partitioning import DEFAULT_REPEATS, can_be_partitioned, least_repeats
 from ggmlc.targets.openvino.serving import save_server_graph
 
 Properties: TypeAlias = Mapping[str, str]
@@ -30,6 +30,7 @@ COMPRESSED_WEIGHTS = {
     "NPUW_DCOFF_SCALE": "NO",
 }
 UNCUT = {"NPUW_ONLINE_PIPELINE": "NONE"}
+_REPEATS = "NPUW_ONLINE_KEEP_BLOCKS"
 _WHOLE_ATTENTION = {"NPUW_LLM_OPTIMIZE_V_TENSORS": "NO"}
 _FASTER = {
     # Our choice of partitioning applies to every stage. It would split the output layer into programs that pass its
@@ -61,7 +62,8 @@ def capacity(limits: Limits) -> int:
 
 
 def properties_for(graph: Graph, limits: Limits) -> Properties:
-    return _required_properties(limits) | _FASTER | ({} if can_be_partitioned(graph) else UNCUT)
+    partitioning = {_REPEATS: str(least_repeats(graph))} if can_be_partitioned(graph) else UNCUT
+    return _required_properties(limits) | _FASTER | partitioning
 
 
 def for_genai(properties: Properties) -> dict[str, str | int]:
@@ -92,6 +94,7 @@ def read_properties(artifact: Artifact) -> Properties:
         raise DamagedArtifactError(f"{CONFIG_FILE} is damaged: {quoted(str(error), 200)}.") from None
     required = _required_properties(artifact.manifest.limits)
     allowed = required.items() | (_FASTER | UNCUT | _WHOLE_ATTENTION | _NO_HOST_GATHER).items()
+    allowed |= {(_REPEATS, str(count)) for count in range(DEFAULT_REPEATS, artifact.manifest.model.layers)}
     if foreign := sorted(properties.items() - allowed):
         name, value = map(quoted, foreign[0])
         raise DamagedArtifactError(f"{CONFIG_FILE} sets {name} to {value}, which ggmlc did not write.")

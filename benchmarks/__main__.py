@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import ggmlc
-from benchmarks import npu
+from benchmarks import lossy, npu
 from benchmarks.inputs import FOLDER, adapter, model
 from benchmarks.process import GGMLC
 from benchmarks.race import OUT, contender, race
@@ -164,8 +164,10 @@ def features():
     path = model("1B", "Q4_0")
     works = {
         "`verify`": command("verify", compiled(path)),
-        "`export-ir --weights int8`": export(path, "--weights", "int8"),
-        "`export-ir --weights int4`": export(path, "--weights", "int4"),
+        **{
+            f"`export-ir --weights {mode} --calibration none`": export(path, "--weights", mode, "--calibration", "none")
+            for mode in ("int8", "int4")
+        },
         "`export-ir --lora`, rank 16": export(path, "--lora", adapter("1B")),
         **{
             f"`compile --target {target}`": command("compile", path, "-t", target, "-o", OUT)
@@ -178,7 +180,8 @@ def features():
 
 def loading():
     for weights in ("exact", "int8"):
-        folder = ggmlc.compile(model("1B", "Q4_0"), "cpu", ARTEFACTS / "loading", weights=weights, force=True).path
+        options = {"weights": weights, "calibration": None if weights == "exact" else "none", "force": True}
+        folder = ggmlc.compile(model("1B", "Q4_0"), "cpu", ARTEFACTS / "loading", **options).path
         store = ARTEFACTS / f"cache-{weights}"
         plain, cached = race(contender("load", folder), contender("load", folder, store))
         size = byte_size(sum(path.stat().st_size for path in store.iterdir()))
@@ -232,12 +235,12 @@ BENCHMARKS = [
 ]
 
 if __name__ == "__main__":
-    named = {benchmark.__name__: benchmark for benchmark in BENCHMARKS + npu.BENCHMARKS}
+    named = {benchmark.__name__: benchmark for benchmark in BENCHMARKS + npu.BENCHMARKS + lossy.BENCHMARKS}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(named)}; by default all but the NPU's")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(named)}; by default those of one table")
     compileall.compile_dir(Path(ggmlc.__file__).parent, quiet=1)  # as pip does for the peers
     chosen = [named[name] for name in parser.parse_args().names] or BENCHMARKS
-    if chosen[0] in BENCHMARKS:  # each of the NPU's prints a table of its own
+    if chosen[0] in BENCHMARKS:  # each of the others prints a table of its own
         print("| Work | ggmlc | Beside | Its figure | Speed ratio |\n|---|---|---|---|---|")
     try:
         for benchmark in chosen:

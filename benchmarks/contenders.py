@@ -125,6 +125,28 @@ def optimum_export(shape, group, output):
         exported.save_pretrained(output)
 
 
+def optimum_quantise(name, group, method, texts, output):
+    """A published model as symmetric int4. `method` is "plain", "awq" with scale estimation, or that with "gptq"."""
+    import os
+    import tomllib
+
+    del sys.modules["openvino.tools.ovc"]
+    os.environ["CI"] = "true"
+
+    from optimum.intel import OVModelForCausalLM, OVWeightQuantizationConfig
+
+    settings = {}
+    if method != "plain":
+        with open(texts, "rb") as file:  # noqa: PTH123
+            documents = tomllib.load(file)
+        dataset = [*documents["texts"], *map("\n\n".join, documents["chats"])]
+        settings = {"dataset": dataset, "num_samples": len(dataset), "tokenizer": name, "gptq": method == "gptq"}
+        settings |= {"quant_method": "awq", "scale_estimation": True}
+    weights = OVWeightQuantizationConfig(bits=4, sym=True, ratio=1.0, group_size=int(group), **settings)
+    exported = OVModelForCausalLM.from_pretrained(name, export=True, compile=False, quantization_config=weights)
+    exported.save_pretrained(output)
+
+
 def npu_blob(folder, platform, output):
     """The pipeline's defaults, with the compressed weights and the tiles that ggmlc gives its own blobs."""
     from pathlib import Path

@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ggmlc.artifact.folder import Artifact
     from ggmlc.driver.api import compile, export_ir
+    from ggmlc.driver.bench import bench
     from ggmlc.driver.inspection import inspect
     from ggmlc.driver.verify.verification import verify
     from ggmlc.runtime.model import Model, load
     from ggmlc.support.errors import GgmlcError
 
 __version__ = "0.3.0"
-__all__ = ["Artifact", "GgmlcError", "Model", "compile", "export_ir", "inspect", "load", "verify"]
+__all__ = ["Artifact", "GgmlcError", "Model", "bench", "compile", "export_ir", "inspect", "load", "verify"]
 
 _HOMES = {
     "Artifact": "artifact.folder",
     "GgmlcError": "support.errors",
     "Model": "runtime.model",
+    "bench": "driver.bench",
     "compile": "driver.api",
     "export_ir": "driver.api",
     "inspect": "driver.inspection",

@@ -192,11 +192,14 @@ def run(
         answer(generate, prompt, max_tokens)
 
 
-@app.command(epilog=_examples("verify model-npu", "verify model-npu --source model.gguf --json"))
+@app.command(epilog=_examples("verify model-npu", "verify model-npu --source model-F16.gguf --text mine.txt --json"))
 def verify(
     artefact: ArtefactArgument,
-    source: Annotated[str | None, Option(metavar="FILE", help="The GGUF file, if it has moved.")] = None,
+    source: Annotated[
+        str | None, Option(metavar="FILE", help="The GGUF file if it has moved, or a more precise file of the model.")
+    ] = None,
     lora: Annotated[str | None, Option(metavar="FILE", help="The LoRA adapter, if it has moved.")] = None,
+    text: Annotated[Path | None, Option(metavar="FILE", help="Measure on this text, of any length.")] = None,
     max_kl: Annotated[
         float | None,
         Option(min=0, metavar="X", help="Fail unless the logits were compared, and are within this KL divergence."),
@@ -204,12 +207,25 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check an artefact's files, and its logits against the GGUF file's."""
+    from ggmlc.terminal.progress import terminal_progress
     from ggmlc.terminal.summaries import print_verification
 
-    report = ggmlc.verify(artefact, source, lora=lora, max_kl=max_kl)
+    with terminal_progress() as progress:
+        report = ggmlc.verify(artefact, source, lora=lora, text=text, max_kl=max_kl, progress=progress)
     (_print_json if json else print_verification)(report)
     if not report.ok:
         raise typer.Exit(1)
+
+
+@app.command(epilog=_examples("bench model-npu", "bench model-npu --json > figures.json"))
+def bench(artefact: ArtefactArgument, json: Json = False) -> None:
+    """Measure an artefact's load time, and its prompt and answer rates, on this machine."""
+    from ggmlc.terminal.progress import terminal_progress
+    from ggmlc.terminal.summaries import print_benchmark
+
+    with terminal_progress() as progress:
+        report = ggmlc.bench(artefact, progress=progress)
+    (_print_json if json else print_benchmark)(report)
 
 
 def main() -> None:

@@ -46,6 +46,8 @@ class Weights(Struct, frozen=True):
     exact: bool
     summary: str
     relative_error: float = 0.0  # root mean square, over the weights that were changed
+    calibration: str | None = None  # the text that they were fitted to
+    kl: float | None = None  # from the file, on a text that calibration did not see
 
 
 class Port(Struct, frozen=True):

@@ -14,6 +14,8 @@ from ggmlc.support.errors import GgmlcError
 WeightMode = Literal["exact", "int8", "int4"]
 WEIGHT_MODES: tuple[WeightMode, ...] = get_args(WeightMode)
 FEWEST_TOKENS = 2
+SMALLEST_GROUP = 32  # of weights that share a scale. Every group is a multiple of it.
+NO_CALIBRATION = "none"
 
 _WRITERS = ("compile", "export_ir")
 
@@ -22,6 +24,7 @@ class Takes(Enum):
     NOTHING = auto()
     WEIGHT_MODE = auto()
     TOKENS = auto()
+    GROUP_SIZE = auto()
     NAME = auto()
     NAMES = auto()  # kept as one text, joined by commas
     FILE = auto()
@@ -43,6 +46,19 @@ class Options(Struct, frozen=True, omit_defaults=True):
         WeightMode,
         Flag(Takes.WEIGHT_MODE, "Keep the weights, or requantise them with loss.", (*_WRITERS, "inspect"), common=True),
     ] = "exact"
+    group_size: Annotated[
+        int | None,
+        Flag(
+            Takes.GROUP_SIZE,
+            "int4, int8: a scale for each N weights, not the target's fastest layout.",
+            (*_WRITERS, "inspect"),
+            common=True,
+        ),
+    ] = None
+    calibration: Annotated[
+        str | None,
+        Flag(Takes.FILE, "int4, int8: a text to fit the weights to, or `none` to skip that.", _WRITERS, common=True),
+    ] = None
     context: Annotated[
         int | None,
         Flag(Takes.TOKENS, "The most tokens of a prompt and its answer together.", (*_WRITERS, "inspect"), common=True),
@@ -76,7 +92,15 @@ class Options(Struct, frozen=True, omit_defaults=True):
         """From the keyword arguments of a function of the Python API."""
         for name in keywords.keys() - flags_of(command).keys():
             raise TypeError(f"{command}() got an unexpected keyword argument {name!r}")
-        return cls(**{name: _normalized(name, value) for name, value in keywords.items() if value is not None})
+        options = cls(**{name: _normalized(name, value) for name, value in keywords.items() if value is not None})
+        if options.weights == "exact" and command in _WRITERS:
+            for name in sorted(options.chosen().keys() & {"group_size", "calibration"}):
+                raise GgmlcError(f"{spelled(name)} applies only to lossy weights.", "Add --weights int4 or int8.")
+        return options
+
+    @property
+    def calibrates(self) -> bool:
+        return self.weights != "exact" and (self.calibration or "").lower() != NO_CALIBRATION
 
     def chosen(self) -> dict[str, Any]:
         """The options that are not at their defaults."""
@@ -105,6 +129,11 @@ def _normalized(name: str, value: Any) -> Any:
             return choose(value, WEIGHT_MODES, "weight mode")
         case Takes.TOKENS if value < FEWEST_TOKENS:
             raise GgmlcError(f"{spelled(name)} is {value}.", f"Give a count of at least {FEWEST_TOKENS} tokens.")
+        case Takes.GROUP_SIZE if value < SMALLEST_GROUP or value % SMALLEST_GROUP:
+            raise GgmlcError(
+                f"{spelled(name)} is {value}.",
+                f"Give a multiple of {SMALLEST_GROUP}, such as 128, or leave it out for the target's fastest layout.",
+            )
         case Takes.NAMES if not isinstance(value, str):
             return ",".join(value) or None
         case Takes.FILE | Takes.FOLDER:

@@ -20,6 +20,7 @@ from ggmlc.driver.planning import Planner
 from ggmlc.driver.provenance import moved_source, record_source
 from ggmlc.driver.source import SourceModel
 from ggmlc.driver.tasks import task_of
+from ggmlc.driver.user_text import UserText
 from ggmlc.frontends.gguf.model_file import ModelFile, model_stem
 from ggmlc.runtime.template_trial import template_fault
 from ggmlc.targets.base import Progress, Target
@@ -44,21 +45,21 @@ def build(
     try_template: bool,
     progress: Progress,
 ) -> Artifact:
+    text = UserText(Path(options.calibration)) if options.calibrates and options.calibration else None
     planner = Planner(source, target, options, observe=dump_into(Path(options.dump_ir)) if options.dump_ir else None)
     plan = planner.plan  # before calibration, so that a refusal need not wait for it
-    room = plan.size + target.scratch_size(plan.size, options)
+    room = plan.size * (2 if options.calibrates else 1) + target.scratch_size(plan.size, options)
     with staged(output, partial(require_own_artifact, force=force), room) as folder, ThreadPoolExecutor(1) as pool:
         if note := planner.growth_note(source.file.size):
             progress.note(note)
         folder.mkdir()
         save_tokenizer(source.vocabulary, folder, source.limits.context)
         task_of(source).save_config(source, folder)
-        trial = pool.submit(template_fault, folder) if try_template else None
-        if options.weights == "int4":
-            from ggmlc.runtime.tokenizer import Tokenizer
+        trial = pool.submit(template_fault, folder) if try_template or options.calibrates else None
+        if trial and options.calibrates:
+            from ggmlc.driver.calibration.calibrator import calibrated  # it loads SciPy and OpenVINO
 
-            progress.stage("Calibrating")
-            planner = planner.in_mode(options.weights, Tokenizer(folder).encode)
+            planner = planner.after(calibrated(source, planner, text, not trial.result(), folder, progress))
         written = planner.plan.write(folder, progress)
         fault = trial and trial.result()
         manifest = Manifest(
@@ -74,7 +75,7 @@ def build(
             stream_divisor=planner.stream_divisor,
             interface=plan.interface,
             host_cache=plan.host_cache,
-            template_runs=try_template and not fault,
+            template_runs=bool(trial) and not fault,
             details=dict(written.details),
             checked=[_CHECKED, *written.checked],
             not_checked=[_NOT_CHECKED, *written.not_checked],
@@ -82,7 +83,7 @@ def build(
         )
         manifest.save(folder)
     notes = [f"The chat template does not run. {fault} {TEMPLATE_ADVICE}"] if fault else []
-    notes += filter(None, [*source.traced.notes, planner.speed_note()])
+    notes += filter(None, [*source.traced.notes, planner.source_note(), planner.speed_note()])
     if (options.prompt_limit or 0) > source.limits.context:
         notes.append(f"The context limits a prompt to {source.limits.context:,} tokens. For more, raise --context too.")
     return Artifact(output, manifest, (*written.notes, *notes))

@@ -128,14 +128,15 @@ def inspect(
 ) -> FileReport | ArtifactReport:
     """Describe a GGUF file or an artefact. If a valid file cannot be compiled, the report says why.
 
-    `options` are `context` and `weights`.
+    `options` are `context`, `weights` and `group_size`.
     """
     chosen = get_target(choose(target, DEVICE_NAMES, "target")) if target else None
     parsed, location = Options.of_call("inspect", options), local_path(path)
     if location.is_dir() or location.suffix == ".mindir":
         if chosen or tensors or parsed.chosen():
             raise GgmlcError(
-                "--target, --context, --weights and --tensors apply to a GGUF file.", "Leave them out for an artefact."
+                "--target, --tensors and the options of `compile` apply to a GGUF file.",
+                "Leave them out for an artefact.",
             )
         return _inspect_artifact(location)
     return _inspect_file(open_model(location), tensors, chosen, parsed)

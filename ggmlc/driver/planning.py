@@ -1,36 +1,52 @@
 """From a traced program to a target's plan: the passes that every target shares, and the choice of layouts."""
 
 from collections import Counter
-from collections.abc import Callable
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ggmlc.artifact.manifest import Weights
 from ggmlc.artifact.options import Options, WeightMode
-from ggmlc.driver import samples
 from ggmlc.driver.source import SourceModel
 from ggmlc.ir.program import Program
 from ggmlc.passes import Observer, Pass, run_passes
 from ggmlc.passes.float16 import STREAM_DIVISOR, is_pre_norm, shrink_stream
 from ggmlc.passes.layout import apply_layouts, choose_layouts
-from ggmlc.passes.requantize import calibrate, requantize
+from ggmlc.passes.requantize import requantize
 from ggmlc.support.units import byte_size
 from ggmlc.targets.base import Job, Plan, Target
+from ggmlc.weights.form import Element
 from ggmlc.weights.loss import relative_error
 
-Encode = Callable[[str], list[int]]
-
+_CODES = {"int8": Element.I8, "int4": Element.I4}
 _NOTABLE_GROWTH = 1.5
 _NOTABLE_SPEEDUP = 1.5
+_COARSE_BITS = 5  # for each weight of a 4-bit type, with its scales
 
 
-def weight_passes(program: Program, weights: WeightMode, encode: Encode | None) -> list[Pass]:
-    """Without `encode`, lossy weights are not calibrated."""
-    if weights == "exact":
+class Calibrated(NamedTuple):
+    program: Program
+    stream_divisor: int
+    text: str  # its name
+    kl: float
+
+
+def weight_passes(target: Target, options: Options, calibrates: bool) -> list[Pass]:
+    """Those that come before calibration. Without calibration, rotating would add to the error."""
+    if options.weights == "exact":
         return []
-    importance = calibrate(program.main, encode(samples.CALIBRATION)) if encode and weights == "int4" else {}
-    return [partial(requantize, mode=weights, importance=importance)]
+    from ggmlc.passes.equalize import equalize_columns
+    from ggmlc.passes.rotate import rotate_stream, rotate_values
+
+    return [*([rotate_stream, rotate_values] if calibrates else []), equalize_columns, _requantizer(target, options)]
+
+
+def _requantizer(target: Target, options: Options) -> Pass:
+    code = _CODES[options.weights]
+    return partial(
+        requantize, code=code, groups={**target.blocks, **({code: options.group_size} if options.group_size else {})}
+    )
 
 
 def stream_passes(divisor: int) -> list[Pass]:
@@ -45,24 +61,27 @@ class Planner:
         source: SourceModel,
         target: Target,
         options: Options,
-        encode: Encode | None = None,
         observe: Observer | None = None,
+        calibrated: Calibrated | None = None,
     ) -> None:
-        self._source, self._target, self._options, self._observe = source, target, options, observe
-        program, divisor = source.program, source.traced.stream_divisor
-        may_overflow = target.computes_in_float16 and is_pre_norm(program.main)
-        self.stream_divisor = max(divisor, STREAM_DIVISOR if may_overflow else 1)
-        if observe:
-            observe("traced", program)
-        program = run_passes(program, weight_passes(program, options.weights, encode), observe)
-        self.layouts = choose_layouts(program, partial(target.layouts, options=options))
-        self._program = run_passes(program, [partial(apply_layouts, layouts=self.layouts)], observe)
+        self._source, self._target, self._options, self._calibrated = source, target, options, calibrated
+        self.observe = observe
+        if calibrated:
+            self.weighted, self.stream_divisor = calibrated.program, calibrated.stream_divisor
+        else:
+            may_overflow = target.computes_in_float16 and is_pre_norm(source.program.main)
+            self.stream_divisor = max(source.traced.stream_divisor, STREAM_DIVISOR if may_overflow else 1)
+            if observe:
+                observe("traced", source.program)
+            self.weighted = run_passes(source.program, weight_passes(target, options, options.calibrates), observe)
+        self.layouts = choose_layouts(self.weighted, partial(target.layouts, options=options))
+        self._program = run_passes(self.weighted, [partial(apply_layouts, layouts=self.layouts)], observe)
 
     @cached_property
     def plan(self) -> Plan:
         options, limits = self._options, self._source.limits
         passes = [*stream_passes(self.stream_divisor), *self._target.passes(options, limits)]
-        legal = run_passes(self._program, passes, self._observe)
+        legal = run_passes(self._program, passes, self.observe)
         return self._target.plan(Job(options, limits, self._program, legal))
 
     @cached_property
@@ -74,8 +93,11 @@ class Planner:
         """The bytes that the weights take while the model runs."""
         return self.plan.size + sum(layout.scratch for layout in self.layouts.values())
 
-    def in_mode(self, weights: WeightMode, encode: Encode | None = None) -> "Planner":
-        return Planner(self._source, self._target, replace(self._options, weights=weights), encode)
+    def in_mode(self, weights: WeightMode) -> "Planner":
+        return Planner(self._source, self._target, replace(self._options, weights=weights))
+
+    def after(self, calibrated: Calibrated) -> "Planner":
+        return Planner(self._source, self._target, self._options, self.observe, calibrated)
 
     @property
     def exact(self) -> bool:
@@ -92,7 +114,22 @@ class Planner:
         asked_for = relative_error(self.layouts)
         forced = relative_error(layout.weight for layout in self.layouts.values() if layout.lossy)
         error = (asked_for**2 + forced**2) ** 0.5
-        return Weights(False, f"lossy ({forms}), with {error:.2%} of error added", error)
+        if not (calibrated := self._calibrated):
+            return Weights(False, f"lossy ({forms}), with {error:.2%} of error added", error)
+        summary = f"lossy ({forms}), with a KL divergence of {calibrated.kl:.2g} on text that calibration did not see"
+        return Weights(False, summary, error, calibrated.text, calibrated.kl)
+
+    def source_note(self) -> str | None:
+        """Requantising adds its error to that which the file has."""
+        if self._options.weights == "exact":
+            return None
+        sizes: Counter[bool] = Counter()
+        for weight in self.layouts:
+            if format := weight.file_format:
+                sizes[8 * format.block_size <= _COARSE_BITS * format.block_elements] += weight.rows * weight.columns
+        if sizes[True] <= sizes[False]:
+            return None
+        return "This file has lost precision already, at 4 bits or fewer. An F16 or Q8_0 file gives a better result."
 
     def growth_note(self, file_size: int) -> str | None:
         if self.plan.size < _NOTABLE_GROWTH * file_size:
@@ -108,7 +145,11 @@ class Planner:
             return None
         gains = []
         for mode in ("int8", "int4"):
-            theirs = self.in_mode(mode).token_ms
+            # Rounding alone decides the speed, and takes a fraction of the time of all the passes.
+            program = run_passes(
+                self._source.program, [_requantizer(self._target, replace(self._options, weights=mode))]
+            )
+            theirs = self._target.token_ms(program, self._options, self._source.limits)
             low, *_, high = sorted(2 * [own / theirs[platform] for platform, own in self.token_ms.items()])
             if high >= _NOTABLE_SPEEDUP:
                 times = " to ".join(dict.fromkeys([f"{low:.1f}", f"{high:.1f}"]))

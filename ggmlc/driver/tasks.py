@@ -2,16 +2,26 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.driver.source import SourceModel
+from ggmlc.driver.user_text import UserText
 from ggmlc.ir import ops
 from ggmlc.ir.program import Task
 from ggmlc.support.errors import DamagedModelError
+from ggmlc.targets.base import Progress
 
 if TYPE_CHECKING:
     from ggmlc.driver.verify.trial import Outcome
+
+
+class Evidence(NamedTuple):
+    """What an artefact is verified against."""
+
+    source: SourceModel
+    origin: SourceModel | None  # what was compiled. It is `source`, unless that is a more precise file of the model.
+    text: UserText | None
 
 
 class TaskSteps(Protocol):
@@ -21,7 +31,7 @@ class TaskSteps(Protocol):
     def save_config(self, source: SourceModel, folder: Path) -> None:
         """Write the configuration files that runtimes need beside the graphs and the tokenizer."""
 
-    def verify(self, artifact: Artifact, source: SourceModel) -> "Outcome":
+    def verify(self, artifact: Artifact, evidence: Evidence, progress: Progress) -> "Outcome":
         """Run the artefact, and compare its results with the source's."""
 
 
@@ -45,10 +55,10 @@ class _Generate:
             config |= {"num_attention_heads": attention.size(1), "num_key_value_heads": attention.keys.size(1)}
         (folder / "config.json").write_bytes(json.dumps(config, indent=2).encode() + b"\n")
 
-    def verify(self, artifact: Artifact, source: SourceModel) -> "Outcome":
+    def verify(self, artifact: Artifact, evidence: Evidence, progress: Progress) -> "Outcome":
         from ggmlc.driver.verify.trial import verify_generation  # it loads the runtime, which compiling does not need
 
-        return verify_generation(artifact, source)
+        return verify_generation(artifact, evidence, progress)
 
 
 _STEPS: dict[Task, TaskSteps] = {Task.GENERATE: _Generate()}

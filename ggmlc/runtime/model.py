@@ -127,12 +127,12 @@ class Model:
         sampling = Sampling(
             int(min(max_tokens, limits.context - len(ids))), float(temperature), int(seed), self.tokenizer.stop_tokens
         )
+        return Generation(partial(self.produce, ids, sampling), partial(self.tokenizer.stream, after=before), sampling)
 
-        def produce(emit: Emit) -> None:
-            with self._lock, system_errors():
-                self._generator(ids, sampling, emit)
-
-        return Generation(produce, partial(self.tokenizer.stream, after=before), sampling)
+    def produce(self, prompt: Sequence[int], sampling: Sampling, emit: Emit) -> None:
+        """`generate` without its checks or its thread, for ggmlc's own use."""
+        with self._lock, system_errors():
+            self._generator(prompt, sampling, emit)
 
     @cached_property
     def _template_fault(self) -> str | None:

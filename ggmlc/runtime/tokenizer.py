@@ -41,10 +41,16 @@ class Tokenizer:
         prefixed = json.loads((folder / "tokenizer_config.json").read_bytes()).get("add_prefix_space")
         self._prefix = " " if prefixed else ""
 
-    def encode(self, text: str) -> list[int]:
-        """With BOS if the model takes one. Special tokens in the text are recognised."""
+    def encode(self, text: str, *, whole: bool = True) -> list[int]:
+        """A whole text gets BOS if the model takes one. Special tokens in the text are recognised."""
         _check_text(text)
-        return self._encode(text, add_special_tokens=True)
+        return self._encode(text, add_special_tokens=whole)
+
+    @property
+    def start(self) -> list[int]:
+        """What `encode` puts before a whole text."""
+        whole, bare = self.encode("a"), self.encode("a", whole=False)
+        return whole[: whole.index(bare[0])] if bare else []
 
     def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
         """The prompt for the assistant's next turn."""

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Protocol
 
 from ggmlc.artifact.checksums import Checksum
@@ -18,6 +19,7 @@ from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.estimate import Estimate
 from ggmlc.targets.session import Session
 from ggmlc.targets.table import OpTable
+from ggmlc.weights.form import Element
 from ggmlc.weights.weight import Weight
 
 OWN_FOLDER = "ARTEFACT"  # in a note, the command line puts the artefact's path in its place
@@ -25,10 +27,10 @@ OWN_FOLDER = "ARTEFACT"  # in a note, the command line puts the artefact's path 
 
 class Progress(Protocol):
     def stage(self, title: str, total: int | None = None) -> None:
-        """A new stage of the work begins. `total` is its size in bytes, if that is known."""
+        """A new stage of the work begins. `total` is its size in any unit, if that is known."""
 
     def advance(self, done: int) -> None:
-        """`done` more bytes have been written. Any thread may call this."""
+        """`done` more of those units are finished. Any thread may call this."""
 
     def note(self, text: str) -> None:
         """Something that the user should know before the work is done."""
@@ -78,6 +80,8 @@ class Target(ABC):
     table: OpTable[Any]
     accepts: frozenset[str]  # the options that apply to this target and not to all
     computes_in_float16 = True
+    # How many requantised weights share a scale in the target's fastest layout, for each code that needs blocks.
+    blocks: Mapping[Element, int] = MappingProxyType({})
     default_context, default_chunk = 2048, 32  # in tokens, for static shapes
 
     def limits(self, options: Options, trained_context: int) -> Limits:

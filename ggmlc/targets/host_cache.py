@@ -10,7 +10,7 @@ from ggmlc.ir.node import Array
 from ggmlc.ir.ops.attention import causal_mask
 from ggmlc.passes.static import DECODE, PREFILL, REAL_TOKENS
 from ggmlc.support.errors import DamagedArtifactError
-from ggmlc.targets.session import Session
+from ggmlc.targets.session import Device, Session
 
 Execute = Callable[[str, Mapping[str, Array]], Mapping[str, Array]]  # runs PREFILL or DECODE on its inputs
 
@@ -28,6 +28,8 @@ class HostCacheSession(Session):
         tolerance: float,
         notes: Sequence[str] = (),
         slow: bool = False,
+        packages: tuple[str, ...] = Session.packages,
+        device: Device | None = None,
         pads: bool = True,  # False if the prefill graph takes any count of tokens
         allocate: Callable[[str, tuple[int, ...]], Array] = lambda name, shape: np.zeros(shape, np.float32),
     ) -> None:
@@ -35,6 +37,7 @@ class HostCacheSession(Session):
         if layout is None or limits.prefill_chunk is None:
             raise DamagedArtifactError("The manifest does not describe the artefact's KV cache.")
         self.tolerance, self.notes, self.slow = tolerance, notes, slow
+        self.packages, self._device = packages, device
         self._layout, self._chunk, self._execute, self._pads = layout, limits.prefill_chunk, execute, pads
         self._result = artifact.manifest.result
         self._cache = {
@@ -46,6 +49,9 @@ class HostCacheSession(Session):
 
     def runner(self) -> "HostCacheSession":
         return self
+
+    def hardware(self) -> Device | None:
+        return self._device
 
     def rewind(self, length: int) -> int:
         if length >= self._filled:

@@ -37,6 +37,12 @@ class Speculation(Struct, frozen=True):
     draft: Path | None = None
 
 
+class Device(Struct, frozen=True):
+    kind: str  # such as CPU, GPU or NPU
+    name: str
+    driver: str | None = None  # its version, where the runtime tells it
+
+
 Emit = Callable[[int], bool]  # takes each new token, and says whether to go on
 Generator = Callable[[Sequence[int], Sampling, Emit], None]
 
@@ -47,10 +53,15 @@ class Session(ABC):
     notes: Sequence[str] = ()  # what the user should know of where and how it runs
     tolerance: float  # the mean KL divergence from float32 that the runtime's rounding can explain
     slow: bool = False  # an emulator, to which `verify` feeds few tokens
+    packages: tuple[str, ...] = ("openvino", "openvino-genai")  # those whose versions matter to its speed
 
     @abstractmethod
     def runner(self) -> Runner:
         """The most precise way to run the artefact."""
+
+    def hardware(self) -> Device | None:
+        """What runs the artefact. None stands for this machine's processor."""
+        return None
 
     def fast_runner(self) -> Runner | None:
         """The runner to generate with, if the runtime's default precision is lower than that of `runner`."""

@@ -45,6 +45,8 @@ def _annotation(name: str, flag: Flag) -> Any:
             return Annotated[str, choice("weight mode", WEIGHT_MODES, help=flag.help)]
         case Takes.TOKENS:
             return Annotated[int | None, typer.Option(parser=_token_count, metavar="N", help=flag.help)]
+        case Takes.GROUP_SIZE:
+            return Annotated[int | None, typer.Option(metavar="N", help=flag.help)]
     option = typer.Option(spelled(name), metavar=_METAVARS[flag.takes], help=flag.help)
     return Annotated[list[str] | None, option] if flag.takes is Takes.NAMES else Annotated[str | None, option]
 

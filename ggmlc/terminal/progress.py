@@ -11,6 +11,8 @@ from ggmlc.terminal import output
 if TYPE_CHECKING:
     import rich.progress
 
+_SPEED_PERIOD = 3600  # seconds. Calibration advances seldom and unevenly, so its speed is judged over a long time.
+
 
 class _NotesOnly(Silent):
     def note(self, text: str) -> None:
@@ -44,7 +46,10 @@ def terminal_progress() -> Iterator[Progress]:
     from rich.console import Console
 
     columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TaskProgressColumn()
-    display = progress.Progress(*columns, progress.TimeElapsedColumn(), console=Console(stderr=True), transient=True)
+    times = progress.TimeElapsedColumn(), progress.TextColumn("left:"), progress.TimeRemainingColumn()
+    display = progress.Progress(
+        *columns, *times, console=Console(stderr=True), transient=True, speed_estimate_period=_SPEED_PERIOD
+    )
     try:
         yield _Bar(display)
     finally:

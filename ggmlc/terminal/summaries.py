@@ -1,13 +1,14 @@
-"""The closing lines of `compile`, `export-ir` and `verify`."""
+"""The closing lines of `compile`, `export-ir`, `verify` and `bench`."""
 
 from typing import TYPE_CHECKING
 
 from ggmlc.artifact.folder import Artifact
-from ggmlc.support.units import byte_size
+from ggmlc.support.units import byte_size, count
 from ggmlc.targets.base import OWN_FOLDER
 from ggmlc.terminal import output
 
 if TYPE_CHECKING:
+    from ggmlc.driver.bench import Benchmark
     from ggmlc.driver.verify.verification import Verification
 
 
@@ -33,7 +34,7 @@ def print_verification(report: "Verification") -> None:
     output.result("Files     ", f"all {report.files} match their checksums")
     if measured := report.comparison:
         output.result(
-            "KL        ", f"{measured.kl:.2g} over {measured.positions} positions (limit {measured.kl_limit:.2g})"
+            "KL        ", f"{measured.kl:.2g} over {measured.positions:,} positions (limit {measured.kl_limit:.2g})"
         )
         output.result("Top-1     ", f"{measured.top1_agreement:.0%} agreement")
         change = measured.perplexity / measured.source_perplexity - 1
@@ -43,10 +44,31 @@ def print_verification(report: "Verification") -> None:
         )
     verdicts = {
         "match": "passed: the artefact gives the file's logits",
-        "lossy": "passed: the artefact differs from the file only by the expected effect of its lossy weights",
+        "lossy": "passed: the artefact differs from the file only by the expected effect of less precise weights",
         "intact": "the files are intact; the logits were not checked",
     }
     for fault in report.faults:
         output.error(fault)
     if report.ok:
         output.result("Verdict   ", verdicts[report.verdict])
+
+
+def print_benchmark(report: "Benchmark") -> None:
+    for note in report.notes:
+        output.note(note)
+    device, wait = (
+        report.device,
+        f"{report.first_token_seconds:.3g} s to the first token after {report.prompt_tokens:,}",
+    )
+    lines = {
+        "Model": f"{report.model} ({report.architecture}, {count(report.parameters)} parameters) for {report.target}",
+        "Weights": report.weights,
+        "Device": f"{device.kind}: {device.name}" + (f", driver {device.driver}" if device.driver else ""),
+        "Machine": f"{report.processor}, {byte_size(report.memory)}, {report.system}",
+        "Versions": ", ".join(f"{name} {version}" for name, version in report.versions.items()),
+        "Load": f"{report.load_seconds:.2f} s",
+        "Prompt": f"{report.prompt_tokens_per_second:,.1f} tokens/s: {wait}",
+        "Answer": f"{report.answer_tokens_per_second:,.1f} tokens/s, over {report.answer_tokens} tokens",
+    }
+    for label, line in lines.items():
+        output.result(label.ljust(8), output.one_line(line))

@@ -9,61 +9,75 @@ from ggmlc.weights.loss import LossyWeight, dot
 from ggmlc.weights.weight import Weight
 
 # The codes to try for a group's largest weight. Above 8 it is clipped, which gives the others finer steps.
-_INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0, 9.5, 10.25, 11.0)
-_SMALLEST_HALF = np.float32(2.0**-24)
+_REACHES_IN_GROUPS, _REACHES_IN_ROWS = (
+    np.geomspace(7, 11, 8, dtype=np.float32),
+    np.geomspace(7, 18, 8, dtype=np.float32),
+)
+_WIDEST_GROUP = 128  # a wider one has a row's long tail of large weights
+_SMALLEST_HALF, _LARGEST_HALF = np.float32(2.0**-24), np.float32(65504)
 
 
 class Requantized(LossyWeight):
-    def __init__(self, base: Weight, code: Element, group: int, importance: Floats | None = None) -> None:
+    """Rounds each weight to the nearest code as it is read."""
+
+    def __init__(self, base: Weight, form: Form) -> None:
         super().__init__(base)
-        self.form = Form(code, group)
-        # What a squared error in each column costs.
-        self.importance = np.ones(base.columns, np.float32) if importance is None else importance
+        self.form = form
 
     @property
     def label(self) -> str:
-        return "i8/row" if self.form.code is Element.I8 else super().label
+        return f"{self.form.code.label}/row" if self.form.group == self.columns else super().label
 
     def read(self, start: int, stop: int) -> Rows:
-        groups = self.base.floats(start, stop).reshape(stop - start, -1, self.form.group)
-        extreme = np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1)
-        limit = 1 << self.form.code.bits - 1
-        if self.form.code is Element.I8:
-            ideal = abs(extreme) / np.float32(limit - 1)
-        else:
-            ideal = _best_scales(groups, extreme, self.importance.reshape(-1, self.form.group))
-        with np.errstate(over="ignore"):
-            scales = np.copysign(np.maximum(abs(ideal), _SMALLEST_HALF), ideal).astype(np.float16)
-        if not np.isfinite(scales).all():
+        exact = self.base.floats(start, stop)
+        groups = exact.reshape(len(exact), -1, self.form.group)
+        scales = self.storable(best_scales(exact, self.form, np.ones(self.columns, np.float32)))
+        codes = _rounded(groups, scales[..., None], self.form.code, np.empty_like(groups))
+        return self.encoded(start, exact, codes.reshape(exact.shape), scales)
+
+    def storable(self, scales: Floats) -> Floats:
+        """The nearest float16 values, none of which is zero."""
+        if not abs(scales).max() <= _LARGEST_HALF:
             raise UnsupportedModelError(
                 f"The tensor {quoted(self.name)} is too large for float16 scales.", "Keep it exact."
             )
-        steps = scales.astype(np.float32)
-        codes = _rounded(groups, steps, limit, np.empty_like(groups))
-        stored = codes.astype(np.int8).view(np.uint8).reshape(len(groups), -1)
-        codes *= steps
-        codes -= groups
-        self.note_error(start, codes.reshape(len(groups), -1), groups.reshape(len(groups), -1))
+        return np.copysign(np.maximum(abs(scales), _SMALLEST_HALF), scales).astype(np.float16).astype(np.float32)
+
+    def encoded(self, start: int, exact: Floats, codes: Floats, scales: Floats) -> Rows:
+        """The rows from `start` on as they are stored. Notes their error, and overwrites `codes`."""
+        stored = codes.astype(np.int8, order="C").view(np.uint8)
+        errors = codes.reshape(*scales.shape, -1)
+        errors *= scales[..., None]
+        errors -= exact.reshape(errors.shape)
+        self.note_error(start, errors.reshape(exact.shape), exact)
         if self.form.code is Element.I4:
             stored = pack(np.bitwise_and(stored, np.uint8(15)), 4)
-        return Rows(self.form, {Part.CODES: stored, Part.SCALES: scales[..., 0].view(np.uint8)})
+        return Rows(self.form, {Part.CODES: stored, Part.SCALES: scales.astype(np.float16, order="C").view(np.uint8)})
 
 
-def _rounded(groups: Floats, scales: Floats, limit: int, out: Floats) -> Floats:
-    np.multiply(groups, 1 / scales, out=out)
-    return np.rint(out, out=out).clip(-limit, limit - 1, out=out)
+def code_range(code: Element) -> tuple[int, int]:
+    return -(1 << code.bits - 1), (1 << code.bits - 1) - 1
 
 
-def _best_scales(groups: Floats, extreme: Floats, importance: Floats) -> Floats:
-    """For each trial rounding, least squares gives the scale and the error that it removes. Keep the best."""
+def best_scales(matrix: Floats, form: Form, importance: Floats) -> Floats:
+    """[rows, groups]. `importance` is what a squared error costs in each column."""
+    groups, importance = matrix.reshape(len(matrix), -1, form.group), importance.reshape(-1, form.group)
+    extreme = np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1)
+    if form.code is Element.I8:
+        return np.asarray(abs(extreme[..., 0]) / np.float32(code_range(form.code)[1]))
     extreme = np.where(abs(extreme) < _SMALLEST_HALF, _SMALLEST_HALF, extreme)
     weighted, codes = groups * importance, np.empty_like(groups)
     best, best_gain = extreme[..., 0] / -8, np.zeros(groups.shape[:2], np.float32)
-    for reach in _INT4_REACHES:
-        _rounded(groups, extreme / np.float32(-reach), 8, codes)
+    # For each trial rounding, least squares gives the scale, and the error that it removes.
+    for reach in _REACHES_IN_ROWS if form.group > _WIDEST_GROUP else _REACHES_IN_GROUPS:
+        _rounded(groups, extreme / -reach, form.code, codes)
         agreement = dot(weighted, codes)
         scales = agreement / dot(np.square(codes, out=codes), importance).clip(min=1e-20)
         better = scales * agreement > best_gain
         best, best_gain = np.where(better, scales, best), np.where(better, scales * agreement, best_gain)
-    chosen: Floats = best[..., None].astype(np.float32)
-    return chosen
+    return best.astype(np.float32)
+
+
+def _rounded(groups: Floats, scales: Floats, code: Element, out: Floats) -> Floats:
+    np.multiply(groups, 1 / scales, out=out)
+    return np.rint(out, out=out).clip(*code_range(code), out=out)

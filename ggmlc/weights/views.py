@@ -1,5 +1,6 @@
 """Weights computed from other weights, or from a formula, as they are read."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.weights.bits import pack, to_half
 from ggmlc.weights.form import Bytes, Element, Floats, Form, Part, Rows
-from ggmlc.weights.weight import BlockFormat, Plane, Weight
+from ggmlc.weights.weight import PIECE_SIZE, BlockFormat, Plane, Weight
 
 
 class WithoutOffsets(Weight):
@@ -57,10 +58,10 @@ class Stacked(Weight):
     def file_format(self) -> BlockFormat | None:
         return self.stack[0].file_format
 
-    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
+    def pieces(self, start: int = 0, stop: int | None = None, size: int = PIECE_SIZE) -> Iterator[tuple[int, int]]:
         """No piece straddles two weights, so none is copied."""
         for weight, own_start, own_stop in self._overlaps(start, self.rows if stop is None else stop):
-            for first, end in weight.pieces(own_start, own_stop):
+            for first, end in weight.pieces(own_start, own_stop, size):
                 yield start, start + end - first
                 start += end - first
 
@@ -96,6 +97,49 @@ class Dense(Weight):
 
     def read(self, start: int, stop: int) -> Rows:
         return float_rows(self, self._compute(start, stop))
+
+
+class Derived(Weight):
+    """A function of another weight's values. `change` takes some rows and the number of the first, and keeps the shape.
+
+    It may mix the rows within each run of `rows_together`, and is only given whole runs.
+    """
+
+    form = Form(Element.F32)
+
+    def __init__(self, base: Weight, change: Callable[[Floats, int], Floats], rows_together: int = 1) -> None:
+        self.base, self._change = base, change
+        self.name, self.rows, self.columns, self.auxiliary = base.name, base.rows, base.columns, base.auxiliary
+        self.rows_together = math.lcm(rows_together, base.rows_together)
+
+    @property
+    def file_format(self) -> BlockFormat | None:
+        return self.base.file_format
+
+    def floats(self, start: int, stop: int) -> Floats:
+        first, end = start - start % self.rows_together, stop + -stop % self.rows_together
+        return self._change(self.base.floats(first, end), first)[start - first : stop - first]
+
+    def read(self, start: int, stop: int) -> Rows:
+        return float_rows(self, self.floats(start, stop))
+
+
+class InMemory(Weight):
+    """A weight as float32, read once for many uses."""
+
+    form = Form(Element.F32)
+
+    def __init__(self, base: Weight) -> None:
+        self.name, self.rows, self.columns, self.rows_together = base.name, base.rows, base.columns, base.rows
+        self._values = np.empty((base.rows, base.columns), np.float32)
+        for start, stop in base.pieces():
+            self._values[start:stop] = base.floats(start, stop)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self._values[start:stop]
+
+    def read(self, start: int, stop: int) -> Rows:
+        return float_rows(self, self.floats(start, stop))
 
 
 def float_rows(weight: Weight, values: NDArray[Any]) -> Rows:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ggmlc.support.errors import DamagedModelError, GgmlcError, quoted
 from ggmlc.weights.form import Bytes, Floats, Form, Part, Rows
 
-_PIECE_SIZE = 1 << 21  # of the largest array that reading a piece makes
+PIECE_SIZE = 1 << 21  # of the largest array that reading a piece makes
 
 
 class Weight(ABC):
@@ -23,6 +23,7 @@ class Weight(ABC):
     columns: int
     form: Form
     auxiliary = False  # small and too sensitive to requantise, as a router, a gate or an adapter is
+    rows_together = 1  # reading any of a run of this many rows costs as much as reading them all
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Rows:
@@ -52,9 +53,9 @@ class Weight(ABC):
         """The bytes that a row takes while it is read. A computed weight passes through float32."""
         return 4 * self.columns
 
-    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
-        """Row ranges that cover the weight, or a range of it, each small enough to stay in the processor's cache."""
-        step = max(1, _PIECE_SIZE // self.working_row_size)
+    def pieces(self, start: int = 0, stop: int | None = None, size: int = PIECE_SIZE) -> Iterator[tuple[int, int]]:
+        """Row ranges that cover the weight, or a range of it. By default each stays in the processor's cache."""
+        step = max(1, size // self.working_row_size // self.rows_together) * self.rows_together
         stop = self.rows if stop is None else stop
         return ((first, min(first + step, stop)) for first in range(start, stop, step))
 

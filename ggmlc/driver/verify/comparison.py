@@ -17,24 +17,31 @@ class Comparison(Struct):
     source_perplexity: float
 
 
-def compare(expected: Array, actual: Array, following: Array, kl_limit: float) -> Comparison:
-    """Both are [positions, vocabulary]. `following` has the text's next token at each position."""
-    scored = np.flatnonzero(_unsuppressed(expected)[following])
+class Tally:
+    """Adds up a comparison a few positions at a time."""
 
-    def perplexity(logits: Array) -> float:
-        surprises = [-_log_softmax(logits[position])[following[position]] for position in scored]
+    def __init__(self) -> None:
+        self._positions = self._agreements = self._scored = 0
+        self._kl, self._squares, self._surprises = 0.0, np.zeros(2), np.zeros(2)
+
+    def add(self, expected: Array, actual: Array, following: Array) -> None:
+        """Both are [positions, vocabulary]. `following` has the text's next token at each position."""
+        kept = _unsuppressed(expected)
+        self._positions += len(expected)
+        self._agreements += int(np.sum(expected.argmax(1) == actual.argmax(1)))
+        self._kl += float(divergences(expected, actual).sum())
+        self._squares += np.square([np.linalg.norm(each[:, kept]) for each in (actual - expected, expected)])
+        for position in np.flatnonzero(kept[following]):
+            self._surprises -= [_log_softmax(each[position])[following[position]] for each in (actual, expected)]
+            self._scored += 1
+
+    def comparison(self, kl_limit: float) -> Comparison:
         with np.errstate(over="ignore"):
-            return float(np.exp(np.mean(surprises or 0)))
-
-    return Comparison(
-        len(expected),
-        float(divergences(expected, actual).mean()),
-        kl_limit,
-        logit_error(expected, actual),
-        float(np.mean(expected.argmax(1) == actual.argmax(1))),
-        perplexity(actual),
-        perplexity(expected),
-    )
+            perplexity, source_perplexity = np.exp(self._surprises / max(self._scored, 1)).tolist()
+        error, count = float(np.sqrt(self._squares[0] / (self._squares[1] or 1))), self._positions
+        return Comparison(
+            count, self._kl / count, kl_limit, error, self._agreements / count, perplexity, source_perplexity
+        )
 
 
 def divergences(expected: Array, actual: Array) -> Array:
@@ -50,11 +57,6 @@ def logit_error(expected: Array, actual: Array) -> float:
 
 def relative_error(expected: Array, actual: Array) -> float:
     return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))
-
-
-def shortfalls(expected: Array, choices: list[int]) -> Array:
-    """How far the logit of each position's chosen token is below the largest."""
-    return np.asarray(expected.max(1) - expected[np.arange(len(choices)), choices])
 
 
 def _unsuppressed(logits: Array) -> Array:

@@ -26,7 +26,7 @@ def tokenizer_difference(vocabulary: Vocabulary, folder: Path, saved: Tokenizer)
 
 
 def _behaviour_difference(expected: Tokenizer, saved: Tokenizer, vocabulary: Vocabulary) -> str | None:
-    texts = [samples.CALIBRATION, samples.VERIFICATION]
+    texts = [samples.VERIFICATION]
     for start in range(0, vocabulary.size, _BATCH):
         ids = range(start, min(start + _BATCH, vocabulary.size))
         if (text := expected.decode(ids)) != saved.decode(ids):

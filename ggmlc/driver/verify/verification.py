@@ -1,6 +1,7 @@
 """`verify`: checks an artefact's files, its tokenizer and its logits against the GGUF file that it was made from."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,14 +11,19 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Source
 from ggmlc.driver.provenance import source_path
 from ggmlc.driver.source import SourceModel, StrPath, open_file
-from ggmlc.driver.tasks import task_of
+from ggmlc.driver.tasks import Evidence, task_of
+from ggmlc.driver.user_text import UserText
 from ggmlc.driver.verify.comparison import Comparison
 from ggmlc.driver.verify.trial import GENAI, Fault
 from ggmlc.frontends.gguf.model_file import ModelFile, open_model
 from ggmlc.runtime.model import open_intact
 from ggmlc.support.errors import GgmlcError, quoted, system_errors
+from ggmlc.targets.base import Progress, Silent
 
 Verdict = Literal["match", "lossy", "mismatch", "intact"]  # intact: the source was not at hand
+
+_MORE_PRECISE = 1.02  # times the size of the file that was compiled. Editing a file's keys changes its size less.
+_SAME_VALUES = 1e-4  # the KL divergence from a file that only stores the same values more widely
 
 
 class Verification(Struct):
@@ -35,11 +41,21 @@ class Verification(Struct):
 
 @system_errors()
 def verify(
-    path: StrPath, source: StrPath | None = None, *, lora: StrPath | None = None, max_kl: float | None = None
+    path: StrPath,
+    source: StrPath | None = None,
+    *,
+    lora: StrPath | None = None,
+    text: StrPath | None = None,
+    max_kl: float | None = None,
+    progress: Progress | None = None,
 ) -> Verification:
-    """A damaged file raises an error. Any other fault is in the report, which is then not `ok`."""
+    """A damaged file raises an error. Any other fault is in the report, which is then not `ok`.
+
+    `source` may be a more precise file of the same model. With `text`, the report's figures are for that file's text.
+    """
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise GgmlcError(f"--max-kl is {max_kl}.", "Give a KL divergence, such as 0.01.")
+    user_text = UserText(Path(text)) if text else None
     artifact = open_intact(Path(path))
     manifest = artifact.manifest
     notes = [defect.text for defect in manifest.defects if not defect.fatal]
@@ -49,11 +65,22 @@ def verify(
     comparison = None
     verdict: Verdict = "intact"
     if file and (adapter or not manifest.lora):
-        model = SourceModel(file, adapter, lambda trained_context: manifest.limits)
-        comparison, found, remarks = task_of(model).verify(artifact, model)
+        read = partial(SourceModel, lora=adapter, choose_limits=lambda trained_context: manifest.limits)
+        model = read(file)
+        origin: SourceModel | None = model
+        if file.size > _MORE_PRECISE * manifest.source.size:
+            compiled = _recorded(artifact, manifest.source, "--source", [])
+            origin = read(compiled) if compiled else None
+        evidence = Evidence(model, origin, user_text)
+        comparison, found, remarks = task_of(model).verify(artifact, evidence, progress or Silent())
         notes += remarks
         faults += [fault for fault in found if not (faults and fault.where == GENAI)]
-        verdict = "match" if manifest.weights.exact else "lossy"
+        verdict = "match" if manifest.weights.exact and (origin is model or comparison.kl < _SAME_VALUES) else "lossy"
+    elif user_text:
+        raise GgmlcError(
+            "--text needs the GGUF file, which has moved or changed.",
+            "Give it with --source, and any adapter with --lora.",
+        )
     return Verification(
         "mismatch" if faults else verdict,
         len(artifact.sealed_files),

@@ -16,6 +16,7 @@ from ggmlc.support.errors import DamagedArtifactError, GgmlcError
 from ggmlc.targets.ascend.atc import cache_lengths
 from ggmlc.targets.ascend.bundle import Bundle
 from ggmlc.targets.onnx.session import DEVICE_TOLERANCE, Float16Session
+from ggmlc.targets.session import Device
 
 
 class _LiteModel:
@@ -55,7 +56,10 @@ def lite_session(artifact: Artifact, bundle: Bundle, path: Path, cache: HostCach
         return {tensor.name: output for tensor, output in zip(bundle.outputs, outputs, strict=False)}
 
     note = "Running the OM through MindSpore Lite. ggmlc has been tested only with a mock of it."
-    return Float16Session(artifact, execute, tolerance=DEVICE_TOLERANCE, notes=[note])
+    device = Device("NPU", artifact.manifest.options.soc or "Ascend")
+    return Float16Session(
+        artifact, execute, tolerance=DEVICE_TOLERANCE, notes=[note], packages=("mindspore-lite",), device=device
+    )
 
 
 def _geared(feeds: Mapping[str, Array], cache: HostCache, lengths: Sequence[int]) -> dict[str, Array]:

@@ -71,4 +71,4 @@ def _open(artifact: Artifact) -> HostCacheSession:
             values |= model.run(signature, values)
         return values
 
-    return HostCacheSession(artifact, execute, tolerance=_TOLERANCE)
+    return HostCacheSession(artifact, execute, tolerance=_TOLERANCE, packages=("onert",))

@@ -16,7 +16,7 @@ from ggmlc.passes.weights import split_offsets
 from ggmlc.support.errors import GgmlcError
 from ggmlc.support.units import byte_size
 from ggmlc.targets.base import Job, Plan, Progress, Written, interface_of
-from ggmlc.targets.circle.blocks import as_stored, block_format, stored_size
+from ggmlc.targets.circle.blocks import BLOCK, as_stored, block_format, stored_size
 from ggmlc.targets.circle.builder import Builder, shape_of
 from ggmlc.targets.circle.digits import Digits, needs_digits, split_digits
 from ggmlc.targets.circle.lowerings import TABLE
@@ -37,6 +37,7 @@ class CircleTarget(StaticTarget):
     table = TABLE
     accepts = frozenset({"prefill_chunk"})
     computes_in_float16 = False
+    blocks = dict.fromkeys((Element.I4, Element.I8), BLOCK)
     weight_passes = (split_offsets, split_digits)
 
     def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:

@@ -22,7 +22,7 @@ from ggmlc.targets.openvino.session import (
     reported,
 )
 from ggmlc.targets.openvino.writer import WEIGHTS_FILE
-from ggmlc.targets.session import Runner, Session
+from ggmlc.targets.session import Device, Runner, Session
 
 _CPU_TOLERANCE = 1e-3  # the pipeline rounds some float weights to float16 even there
 _IN_FLOAT32 = {"NPUW_F16IC": "NO", "KV_CACHE_PRECISION": "f32"}  # between partitions, and in the KV cache
@@ -105,6 +105,9 @@ class _OnDevice(_Pipeline):
                 pass
         self._blob = self._cached.build()
         return self._imported(self._blob.read_bytes())
+
+    def hardware(self) -> Device:
+        return session.device_named("NPU")
 
     def _imported(self, blob: bytes) -> Runner:
         with reported("load the blob", "NPU"):

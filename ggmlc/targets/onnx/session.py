@@ -15,10 +15,12 @@ from ggmlc.support.errors import DamagedArtifactError, quoted, vendor_errors
 from ggmlc.support.extras import missing_extra
 from ggmlc.targets.host_cache import Execute, HostCacheSession
 from ggmlc.targets.onnx.files import resolve_locations
+from ggmlc.targets.session import Device
 
 CPU_TOLERANCE = 1e-3
 DEVICE_TOLERANCE = 1e-2  # an NPU rounds every result to float16, where the CPU keeps most in float32
 _CANN, _CPU = "CANNExecutionProvider", "CPUExecutionProvider"
+_PACKAGES = ("onnxruntime", "onnxruntime-cann")
 _FATAL_ONLY = 4
 
 
@@ -80,11 +82,21 @@ def onnx_runtime_session(artifact: Artifact, model: ModelProto, allocate: Alloca
         with _reported("run"):
             return run_session(session, feeds)
 
-    if _CANN in session.get_providers():
+    device = Device("NPU", "Ascend") if _CANN in session.get_providers() else None
+    if device:
         tolerance, note = DEVICE_TOLERANCE, "Running the ONNX graph through ONNX Runtime's CANN provider."
     else:
         tolerance, note = CPU_TOLERANCE, "Running the ONNX graph on the CPU, through ONNX Runtime."
-    return Float16Session(artifact, execute, tolerance=tolerance, notes=[note], pads=False, allocate=allocate)
+    return Float16Session(
+        artifact,
+        execute,
+        tolerance=tolerance,
+        notes=[note],
+        packages=_PACKAGES,
+        device=device,
+        pads=False,
+        allocate=allocate,
+    )
 
 
 def _reported(verb: str) -> AbstractContextManager[None]:

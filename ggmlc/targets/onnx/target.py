@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import HostCache, Limits
-from ggmlc.artifact.options import Options
+from ggmlc.artifact.options import SMALLEST_GROUP, Options
 from ggmlc.formats.onnx import read_model, require_standard
 from ggmlc.ir.graph import weight_of
 from ggmlc.ir.program import MAIN
@@ -51,6 +51,7 @@ class OnnxPlan(Plan):
 class OnnxTarget(StaticTarget):
     accepts = frozenset({"prefill_chunk", "prompt_limit"})
     default_context = 8192  # without --context, only the tables of positions have this length
+    blocks = dict.fromkeys((Element.I4, Element.I8), SMALLEST_GROUP)  # all end as float16, so the finest loses least
     position_tables = Element.F16
 
     def __init__(self, name: str, title: str) -> None:

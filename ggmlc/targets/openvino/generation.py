@@ -34,6 +34,7 @@ class PipelineGenerator:
                 temperature=sampling.temperature or 1.0,
                 rng_seed=sampling.seed,
                 stop_token_ids=set(sampling.stop_tokens),
+                ignore_eos=not sampling.stop_tokens,
             )
             self._pipeline.generate(as_batch(text), config, streamer)
             text += streamer.tokens

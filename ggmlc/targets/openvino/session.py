@@ -19,7 +19,7 @@ from ggmlc.targets.openvino.caches import weightless_cache
 from ggmlc.targets.openvino.generation import PipelineGenerator, as_batch
 from ggmlc.targets.openvino.traits import KERNELS_KEPT, Traits
 from ggmlc.targets.openvino.writer import BEAMS, CACHE_PRECISION, WEIGHTS_FILE, xml_name
-from ggmlc.targets.session import Emit, Generator, Runner, Sampling, Session, Speculation
+from ggmlc.targets.session import Device, Emit, Generator, Runner, Sampling, Session, Speculation
 
 PRECISE_CPU = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 FLOAT32_TOLERANCE = 1e-4
@@ -38,6 +38,14 @@ def has_device(device: str) -> bool:
         return bool(ov.Core().get_property(device, "AVAILABLE_DEVICES"))
     except RuntimeError:
         return False
+
+
+def device_named(device: str) -> Device:
+    core, driver = ov.Core(), f"{device}_DRIVER_VERSION"
+    with reported("describe the device", device):
+        known = driver in core.get_property(device, "SUPPORTED_PROPERTIES")
+        name = core.get_property(device, "FULL_DEVICE_NAME").strip()
+        return Device(device, name, str(core.get_property(device, driver)) if known else None)
 
 
 def read_model(core: Any, artifact: Artifact, name: str = MAIN) -> Any:
@@ -112,6 +120,9 @@ class OpenVinoSession(Session):
             model = read_model(core, self.artifact)
             compiled = core.compile_model(model, self.device, self._properties | self._precise)
             return OpenVinoRunner(compiled, self.device, _carried(self.artifact))
+
+    def hardware(self) -> Device:
+        return device_named(self.device)
 
     def require_speculation(self, speculation: Speculation) -> None:
         _require_paged(self.artifact, "model")

@@ -14,7 +14,7 @@ from ggmlc.weights.views import Dense, in_plain_integers
 from ggmlc.weights.weight import StoredWeight, Weight
 
 SMALLEST_BLOCK = 16
-_LARGEST_BLOCKS = {Element.I4: 128, Element.I8: 32}  # that the Hexagon compiler takes
+LARGEST_BLOCKS = {Element.I4: 128, Element.I8: 32}  # that the Hexagon compiler takes
 _SIGN_BITS = {Element.I4: 0x88, Element.I8: 0x80}
 
 
@@ -33,7 +33,7 @@ def layout(weight: Weight, use: Use) -> Layout:
 
 
 def block_size(weight: Weight) -> int:
-    return math.gcd(weight.form.group, _LARGEST_BLOCKS[weight.form.code])
+    return math.gcd(weight.form.group, LARGEST_BLOCKS[weight.form.code])
 
 
 def unsigned_codes(weight: Weight) -> Weight:

@@ -19,7 +19,7 @@ from ggmlc.targets.onnx.session import DEVICE_TOLERANCE, Float16Session
 from ggmlc.targets.qnn import blocks, hexagon
 from ggmlc.targets.qnn.hexagon import Hexagon
 from ggmlc.targets.qnn.lowerings import OPSET, TABLE
-from ggmlc.targets.session import Session
+from ggmlc.targets.session import Device, Session
 from ggmlc.targets.static import StaticTarget, describe_host_cache
 from ggmlc.weights.form import Element
 from ggmlc.weights.weight import Weight
@@ -38,6 +38,7 @@ class QnnTarget(StaticTarget):
     table = TABLE
     accepts = frozenset({"soc", "share_weights", "prefill_chunk", "prompt_limit"})
     weight_passes = (split_offsets,)
+    blocks = blocks.LARGEST_BLOCKS
     position_tables = Element.F16
 
     def require_ready(self, options: Options) -> None:
@@ -69,7 +70,16 @@ class QnnTarget(StaticTarget):
             return child.call(Hexagon.run, wrappers[name], feeds)
 
         notes = [_EMULATOR] if hexagon.EMULATED else []
-        return Float16Session(artifact, execute, tolerance=DEVICE_TOLERANCE, notes=notes, slow=hexagon.EMULATED)
+        device = None if hexagon.EMULATED else Device("NPU", f"Hexagon, compiled for {options.soc}")
+        return Float16Session(
+            artifact,
+            execute,
+            tolerance=DEVICE_TOLERANCE,
+            notes=notes,
+            slow=hexagon.EMULATED,
+            packages=("onnxruntime", "onnxruntime-qnn"),
+            device=device,
+        )
 
 
 class _Plan(Plan):

@@ -1,0 +1,1 @@
+"""Fits lossy weights to a text, and measures the result on another."""

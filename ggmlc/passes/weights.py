@@ -1,5 +1,6 @@
 """Passes that change how weights are stored, and not what they are."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,14 +28,18 @@ def convert_weights(graph: Graph, convert: Callable[[Weight], Weight]) -> Graph:
     return graph.rewritten(rule)
 
 
-def merge_projections(graph: Graph) -> Graph:
-    """Merge projections that share an input and a form. Fewer, larger products decode about 5% faster on a CPU."""
+def merge_projections(graph: Graph, widest: float = math.inf) -> Graph:
+    """Merge projections that share an input and a form. Fewer, larger products decode about 5% faster on a CPU.
+
+    A merged projection has at most `widest` times as many outputs as inputs.
+    """
     uses = Counter(node.weight for node in graph.nodes if isinstance(node, WEIGHTED))
     siblings: dict[tuple[Op, Form], list[Weight]] = {}
     for node in graph.nodes:
         if isinstance(node, ops.Linear) and uses[node.weight] == 1:
             siblings.setdefault((node.x, node.weight.form), []).append(node.weight)
     stacks = [Stacked(weights) for weights in siblings.values() if len(weights) > 1]
+    stacks = [stack for stack in stacks if stack.rows <= widest * stack.columns]
     stack_of = {weight: stack for stack in stacks for weight in stack.stack}
     merged = cache(ops.Linear)
 

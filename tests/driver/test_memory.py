@@ -40,7 +40,7 @@ def test_every_type(peak, kind):
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_requantisation(peak, mode):
-    assert peak(inputs.model("300M", "Q8_0"), "--weights", mode) < LIMIT
+    assert peak(inputs.model("300M", "Q8_0"), "--weights", mode, "--calibration", "none") < LIMIT
 
 
 def test_many_cores(peak, monkeypatch):

@@ -1,7 +1,5 @@
 """A real model, judged by llama.cpp."""
 
-import re
-import xml.etree.ElementTree as ET
 from functools import cache
 
 import numpy as np
@@ -11,10 +9,9 @@ import ggmlc
 from ggmlc.ir import ops
 from ggmlc.support.openvino_library import genai
 from ggmlc.targets.openvino.session import PRECISE_CPU
-from ggmlc.weights import quantizer
+from tests.helpers.artefacts import zero_scales
 from tests.helpers.graphs import interpreted, traced
 from tests.helpers.smollm2 import PROSE, kl
-from tests.targets.onnx.helpers import reseal
 
 pytestmark = pytest.mark.slow
 QUESTION = "What is the capital of France?"
@@ -71,31 +68,16 @@ def test_the_graph_does_not_overflow_float16(smollm2, reference, tokens):
     assert kl(reference("Q4_0"), logits) < 1e-3
 
 
-def test_requantisation_costs_little(smollm2, reference, tokens, tmp_path, monkeypatch):
-    def divergence(mode):
-        artifact = ggmlc.compile(smollm2("Q4_0"), "cpu", tmp_path / "out", weights=mode, force=True)
-        assert ggmlc.verify(artifact).verdict == "lossy"
-        return kl(reference("Q4_0"), ggmlc.load(artifact).logits(tokens))
-
-    int8, int4 = divergence("int8"), divergence("int4")
-    monkeypatch.setattr(quantizer, "_best_scales", lambda groups, extreme, importance: extreme / -8)
-    plain = divergence("int4")
-    print("KL of int8, int4 and plainly rounded int4:", int8, int4, plain)
-    assert int8 < 0.005
-    assert int4 < 0.8 * plain
-
-
-def test_verify_notices_a_zeroed_layer_among_int4_weights(smollm2, tmp_path):
-    """Without this layer, the KL divergence is still under int4's ceiling, so the ceiling alone would pass it."""
-    artifact = ggmlc.compile(smollm2("Q4_0"), "cpu", tmp_path / "out", weights="int4")
-    weights = np.memmap(artifact.path / "openvino_model.bin", mode="r+")
-    for layer in ET.parse(artifact.path / "openvino_model.xml").iter("layer"):
-        if re.fullmatch(r"blk\.15\.(attn_output|ffn_down)\.weight/scales", layer.get("name")):
-            offset, size = (int(layer.find("data").get(key)) for key in ("offset", "size"))
-            weights[offset : offset + size] = 0
-    weights.flush()
-    reseal(artifact.path)
+def test_int4_with_a_scale_for_each_row_stays_close_and_verify_notices_a_zeroed_layer(
+    smollm2, reference, tokens, tmp_path
+):
+    """Without that layer, the KL divergence is still under int4's ceiling, so the ceiling alone would pass it."""
+    artifact = ggmlc.compile(smollm2("F16"), "cpu", tmp_path / "out", weights="int4")
+    assert kl(reference("F16"), ggmlc.load(artifact).logits(tokens)) < 0.13
+    assert artifact.size < 92e6
+    assert "Paris" in str(ggmlc.load(artifact).generate(QUESTION, max_tokens=20))
+    assert ggmlc.verify(artifact).verdict == "lossy"
+    zero_scales(artifact.path, r"blk\.15\.(attn_output|ffn_down)")
     report = ggmlc.verify(artifact)
-    print("KL with a zeroed layer:", report.comparison.kl)
     assert report.comparison.kl < 0.5
     assert (report.verdict, report.divergence) == ("mismatch", "layer 15")

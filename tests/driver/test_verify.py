@@ -80,9 +80,9 @@ def test_an_adapter_is_verified_too(case_file, case_lora, tmp_path):
     assert ggmlc.verify(artifact).verdict == "match"
 
 
-@pytest.mark.parametrize(("mode", "forms", "most"), [("int8", "(i8/row)", 0.01), ("int4", "(i4/128, i8/row)", 0.12)])
+@pytest.mark.parametrize(("mode", "forms", "most"), [("int8", "(i8/row)", 0.01), ("int4", "(i4/row, i8/row)", 0.12)])
 def test_a_lossy_artefact_is_judged_as_lossy(case_file, tmp_path, mode, forms, most):
-    artifact = ggmlc.export_ir(case_file("F16"), tmp_path / "out", weights=mode)
+    artifact = ggmlc.export_ir(case_file("F16"), tmp_path / "out", weights=mode, calibration="none")
     weights, report = artifact.manifest.weights, ggmlc.verify(artifact)
     assert not weights.exact and forms in weights.summary and most / 4 < weights.relative_error < most
     assert report.verdict == "lossy"
@@ -90,15 +90,18 @@ def test_a_lossy_artefact_is_judged_as_lossy(case_file, tmp_path, mode, forms, m
     assert ggmlc.verify(artifact, case_file("Q4_0")).verdict == "mismatch"
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen35", "gemma4"])
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen2moe", "gemma4", "gemma4-moe", "olmo2"])
 def test_every_kind_of_layer_can_be_requantised(case_file, tmp_path, name):
     assert ggmlc.verify(ggmlc.export_ir(case_file(name), tmp_path / "out", weights="int4")).verdict == "lossy"
 
 
+@pytest.mark.parametrize("calibration", [None, "none"])
 @pytest.mark.parametrize("mode", ["int8", "int4"])
-def test_a_lossy_artefact_may_lose_no_more_than_its_weights_explain(tmp_path, mode):
+def test_a_lossy_artefact_may_lose_no_more_than_its_weights_explain(tmp_path, mode, calibration):
     """The fault adds less than the loss of a real model in that mode, so no blanket limit would show it."""
-    artifact = ggmlc.export_ir(DEEP.write(tmp_path / "model.gguf"), tmp_path / "out", weights=mode)
+    artifact = ggmlc.export_ir(
+        DEEP.write(tmp_path / "model.gguf"), tmp_path / "out", weights=mode, calibration=calibration
+    )
     sound, name = ggmlc.verify(artifact), "blk.3.ffn_down.weight"
     weaker = replace(DEEP.tensors[name], deviation=96**-0.5 * {"int8": 0.7, "int4": 0}[mode])
     report = ggmlc.verify(artifact, DEEP.with_tensors({name: weaker}).write(tmp_path / "other.gguf"))

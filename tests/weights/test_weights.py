@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ggmlc.artifact.datafile import DataFile
 from ggmlc.support.errors import DamagedModelError
 from ggmlc.weights.bits import pack, pair_nibbles, spread, to_half
-from ggmlc.weights.form import Element, Part
+from ggmlc.weights.form import Element, Form, Part
 from ggmlc.weights.formats import FORMATS
 from ggmlc.weights.loss import relative_error
 from ggmlc.weights.quantizer import Requantized
@@ -134,7 +134,7 @@ def test_the_data_file_holds_each_plane_once_and_its_checksum_notices_any_change
 
 def test_the_scale_search_beats_plain_rounding_and_reports_its_error():
     weight, values = stored(Type.F32)
-    searched = Requantized(weight, Element.I4, 128)
+    searched = Requantized(weight, Form(Element.I4, 128))
     error = np.linalg.norm(whole(searched) - values) / np.linalg.norm(values)
     groups = values.reshape(-1, 128)
     steps = np.take_along_axis(groups, abs(groups).argmax(1)[:, None], 1) / -8
@@ -146,4 +146,4 @@ def test_the_scale_search_beats_plain_rounding_and_reports_its_error():
 @pytest.mark.parametrize(("code", "group"), [(Element.I4, 32), (Element.I8, 512)])
 def test_requantising_zeros_gives_zeros(code, group):
     weight, _ = stored(Type.F32, blocks=np.zeros((24, 2048), np.uint8))
-    assert not whole(Requantized(weight, code, group)).any()
+    assert not whole(Requantized(weight, Form(code, group))).any()

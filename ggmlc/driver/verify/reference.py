@@ -41,7 +41,8 @@ class Expected:
 
     def abridged(self) -> "Expected":
         """With only the likeliest tokens, which makes it small enough to store."""
-        kept = np.stack([np.argsort(-row, kind="stable")[:_LIKELIEST] for row in self.logits])
+        count = min(_LIKELIEST, self.logits.shape[1])
+        kept = np.sort([np.argpartition(row, -count)[-count:].copy() for row in self.logits])
         tokens, logits = (np.take_along_axis(each, kept, 1) for each in (self.tokens, self.logits))
         return replace(self, tokens=tokens.astype(np.int32), logits=logits)
 

@@ -170,8 +170,8 @@ class Trial:
             kl, error = divergences(expected, actual).mean(), logit_error(expected, actual)
             if not (kl <= self._tolerance and error <= math.sqrt(self._tolerance)):
                 inner, probed = self._with_own_stream(own), self._session.probe(self._text[: positions[-1] + 1])
-                rows = inner.sketched[inner.sketched <= positions[-1]]
-                sketches = {name: sketch(value)[rows] for name, value in probed.items()}
+                rows = inner.sketched
+                sketches = {name: sketch(value)[rows[rows < value.shape[-2]]] for name, value in probed.items()}
                 return _mismatch(first_divergence(self._graph, inner, sketches, math.sqrt(self._tolerance) / _SPREADS))
         return None
 

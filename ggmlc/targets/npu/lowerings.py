@@ -21,7 +21,7 @@ def _product(net: Builder, left: Port, right: Port, transposed: bool = False) ->
 
 
 def _turned_by_matrix(net: Builder, x: Port, span: int) -> Port:
-    """For the NPU 3720, Intel's compiler fails on the usual slices when there are two heads of keys."""
+    """Slower than the usual slices, on which Intel's compiler fails for the NPU 3720 when there are two heads."""
     swap = np.eye(span, k=span // 2) - np.eye(span, k=-span // 2)
     return _product(net, x, net.constant(swap, np.float32))
 
@@ -64,7 +64,9 @@ def _capped_attention(net: Builder, op: ops.Attention) -> Port:
 _PAIRED: Condition[ops.Embedding] = Condition("4-bit codes", lambda op: isinstance(op.weight, PairedCodes))
 TABLE.native(ops.Embedding, "Gather, Floor", _PAIRED)(_embedding_from_bytes)
 TABLE.entries[ops.Embedding] += lowerings.TABLE.entries[ops.Embedding]
-TABLE.native(ops.Rotary, "MatMul, Multiply, Add")(partial(attention.rotary, turn=_turned_by_matrix))
+_TWO_HEADS: Condition[ops.Rotary] = Condition("two heads", lambda op: op.x.size(1) == 2)
+TABLE.native(ops.Rotary, "MatMul, Multiply, Add", _TWO_HEADS)(partial(attention.rotary, turn=_turned_by_matrix))
+TABLE.native(ops.Rotary, "Slice, Multiply, Add")(attention.rotary)
 TABLE.native(ops.Attention, "ScaledDotProductAttention", Condition("no soft cap", lambda op: not op.soft_cap))(
     attention.attention
 )

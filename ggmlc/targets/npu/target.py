@@ -39,6 +39,8 @@ from ggmlc.weights.weight import Weight
 
 _ALL_EXPERTS = "On the NPU every expert runs for every token. The cpu and gpu targets run only the chosen ones."
 _WHERE_TO_GET = "It comes with the NPU's driver, and with the Windows wheel of openvino, which needs no NPU."
+# It admits queries, keys and values. By Intel's estimate, slicing a merged gate and up projection slows prefill by 15%.
+_WIDEST_MERGE = 4
 _PLATFORM_CHOICES = f"--platform {'|'.join(costs.PLATFORMS)}"
 
 
@@ -71,7 +73,7 @@ class NpuTarget(Target):
         slots = max(pipeline.capacity(limits), pipeline.DEFAULT_CAPACITY)
         return [
             scale_before_head,
-            merge_projections,
+            partial(merge_projections, widest=_WIDEST_MERGE),
             split_offsets,
             partial(look_up_bytes, host_gathers=True),
             run_all_experts,

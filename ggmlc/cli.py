@@ -30,7 +30,9 @@ def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  ggmlc {line}" for line in lines)
 
 
-ModelArgument = Annotated[str, Argument(help="A GGUF file, hf://owner/repo/file.gguf or hf://owner/repo:Q4_K_M.")]
+ModelArgument = Annotated[
+    str, Argument(help="A GGUF file, hf://owner/repo/file.gguf, hf://owner/repo:Q4_K_M or ollama://name:tag.")
+]
 ArtefactArgument = Annotated[Path, Argument(help="A folder that `compile` or `export-ir` wrote.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of ggmlc.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]

@@ -27,6 +27,7 @@ class Takes(Enum):
     GROUP_SIZE = auto()
     NAME = auto()
     NAMES = auto()  # kept as one text, joined by commas
+    KEYS = auto()  # likewise
     FILE = auto()
     FOLDER = auto()
 
@@ -71,6 +72,15 @@ class Options(Struct, frozen=True, omit_defaults=True):
     lora: Annotated[str | None, Flag(Takes.FILE, "A LoRA adapter in GGUF form.", _WRITERS, common=True)] = None
     chat_template: Annotated[
         str | None, Flag(Takes.FILE, "A Jinja chat template, in place of the model's.", _WRITERS, common=True)
+    ] = None
+    ignore_key: Annotated[
+        str | None,
+        Flag(
+            Takes.KEYS,
+            "Compile the file as if it lacked this key. May be repeated.",
+            (*_WRITERS, "inspect"),
+            common=True,
+        ),
     ] = None
     platform: Annotated[
         str | None,
@@ -134,7 +144,7 @@ def _normalized(name: str, value: Any) -> Any:
                 f"{spelled(name)} is {value}.",
                 f"Give a multiple of {SMALLEST_GROUP}, such as 128, or leave it out for the target's fastest layout.",
             )
-        case Takes.NAMES if not isinstance(value, str):
+        case Takes.NAMES | Takes.KEYS if not isinstance(value, str):
             return ",".join(value) or None
         case Takes.FILE | Takes.FOLDER:
             return os.fspath(value) or None

@@ -9,8 +9,9 @@ from ggmlc.artifact.manifest import MANIFEST
 from ggmlc.artifact.options import FLAGS, Options, spelled
 from ggmlc.artifact.staging import staged
 from ggmlc.driver import compiler
-from ggmlc.driver.source import SourceModel, StrPath, open_file
+from ggmlc.driver.source import SourceModel, StrPath
 from ggmlc.driver.tasks import task_of
+from ggmlc.frontends.gguf.locations import open_file
 from ggmlc.ir.printing import program_dot, program_text
 from ggmlc.support.choices import choose
 from ggmlc.support.errors import GgmlcError, quoted, system_errors
@@ -19,7 +20,7 @@ from ggmlc.targets.base import Progress, Silent, Target
 
 # How each printed form is made, and the first line by which a later --force recognises it.
 _PRINTERS = {"text": (program_text, "# ggmlc IR\n"), "dot": (program_dot, "// ggmlc IR\n")}
-_PRINTERS_ACCEPT = {"stateless", "lora", "chat_template"}
+_PRINTERS_ACCEPT = {"stateless", "lora", "ignore_key", "chat_template"}
 
 
 @system_errors()

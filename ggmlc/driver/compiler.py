@@ -32,7 +32,7 @@ _NOT_CHECKED = "Its logits were not compared with the file's: `ggmlc verify` doe
 
 
 def default_output(file: ModelFile, label: str) -> Path:
-    return Path(f"{model_stem(file.paths[0].name)}-{label}")
+    return Path(f"{model_stem(file.label)}-{label}")
 
 
 def build(
@@ -83,7 +83,7 @@ def build(
         )
         manifest.save(folder)
     notes = [f"The chat template does not run. {fault} {TEMPLATE_ADVICE}"] if fault else []
-    notes += filter(None, [*source.traced.notes, planner.source_note(), planner.speed_note()])
+    notes += filter(None, [*source.notes, planner.source_note(), planner.speed_note()])
     if (options.prompt_limit or 0) > source.limits.context:
         notes.append(f"The context limits a prompt to {source.limits.context:,} tokens. For more, raise --context too.")
     return Artifact(output, manifest, (*written.notes, *notes))

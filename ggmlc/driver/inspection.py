@@ -14,8 +14,8 @@ from ggmlc.artifact.options import WEIGHT_MODES, Options
 from ggmlc.driver.planning import Planner
 from ggmlc.driver.source import SourceModel, StrPath
 from ggmlc.driver.tasks import task_of
-from ggmlc.frontends.gguf.hub import local_path
-from ggmlc.frontends.gguf.model_file import ModelFile, open_model
+from ggmlc.frontends.gguf.locations import open_file
+from ggmlc.frontends.gguf.model_file import ModelFile
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Result
 from ggmlc.ir.program import Program
@@ -128,10 +128,10 @@ def inspect(
 ) -> FileReport | ArtifactReport:
     """Describe a GGUF file or an artefact. If a valid file cannot be compiled, the report says why.
 
-    `options` are `context`, `weights` and `group_size`.
+    `options` are `context`, `weights`, `group_size` and `ignore_key`.
     """
     chosen = get_target(choose(target, DEVICE_NAMES, "target")) if target else None
-    parsed, location = Options.of_call("inspect", options), local_path(path)
+    parsed, location = Options.of_call("inspect", options), Path(path)
     if location.is_dir() or location.suffix == ".mindir":
         if chosen or tensors or parsed.chosen():
             raise GgmlcError(
@@ -139,7 +139,7 @@ def inspect(
                 "Leave them out for an artefact.",
             )
         return _inspect_artifact(location)
-    return _inspect_file(open_model(location), tensors, chosen, parsed)
+    return _inspect_file(open_file(path), tensors, chosen, parsed)
 
 
 def _inspect_artifact(path: Path) -> ArtifactReport:
@@ -182,11 +182,11 @@ def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None, op
         planner = Planner(source, planned_for, options)
         if plan := attempt(lambda: planner.plan):
             memory = Memory(plan.size, *_state_sizes(source.program.main))
-            notes = [*filter(None, [planner.growth_note(file.size)]), *traced.notes]
+            notes = [*filter(None, [planner.growth_note(file.size)]), *source.notes]
         report = _target_report(source, target, options, planner, memory) if target else None
     return FileReport(
         source.name,
-        file.metadata.text("general.architecture"),
+        file.metadata.text("general.architecture", "none"),
         file.version,
         len(file.paths),
         file.size,

@@ -16,7 +16,7 @@ def record_source(file: ModelFile, folder: Path) -> Source:
     identity = file.identity()
     file.require_unchanged()
     path = file.paths[0]
-    return Source(_text(path.name), _path_text(path, folder), file.size, identity)
+    return Source(_text(file.label), _path_text(path, folder), file.size, identity)
 
 
 def source_path(source: Source, folder: Path) -> Path:

@@ -8,15 +8,22 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
+import msgspec
+
 from ggmlc.artifact.manifest import Limits, Model
 from ggmlc.artifact.options import Options
-from ggmlc.frontends.gguf.hub import local_path
-from ggmlc.frontends.gguf.model_file import ModelFile, open_model
+from ggmlc.driver.bundles import with_bundle
+from ggmlc.frontends.gguf.dialects import standardized, without_keys
+from ggmlc.frontends.gguf.known_vocabularies import mended
+from ggmlc.frontends.gguf.locations import open_file
+from ggmlc.frontends.gguf.metadata import Metadata
+from ggmlc.frontends.gguf.model_file import ModelFile, model_stem
 from ggmlc.frontends.gguf.vocabulary import read_vocabulary
 from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.tracing import Traced, read_config, trace
 from ggmlc.ir.program import Program
 from ggmlc.support.errors import GgmlcError
+from ggmlc.targets import DEVICE_NAMES
 from ggmlc.targets.base import Target
 from ggmlc.tokenizer.chat_template import read_template
 from ggmlc.tokenizer.vocabulary import Vocabulary
@@ -24,26 +31,34 @@ from ggmlc.tokenizer.vocabulary import Vocabulary
 StrPath: TypeAlias = str | PathLike[str]
 
 
-def open_file(model: StrPath) -> ModelFile:
-    return open_model(local_path(model))
-
-
 @dataclass(frozen=True)
 class SourceModel:
     file: ModelFile
     lora: ModelFile | None
     choose_limits: Callable[[int], Limits]  # given the length that the model was trained on
+    ignored_keys: str | None = None  # as `Options` has them
     chat_template: Path | None = None
 
     @classmethod
     def for_target(cls, file: ModelFile, target: Target, options: Options) -> "SourceModel":
-        lora = open_file(options.lora) if options.lora else None
+        own_adapter = file.bundle and file.bundle.adapter
+        if own_adapter and options.lora:
+            raise GgmlcError(f"{file.name} has an adapter of its own, and takes only one.", "Leave out --lora.")
+        lora = open_file(adapter) if (adapter := options.lora or own_adapter) else None
         template = Path(options.chat_template) if options.chat_template else None
-        return cls(file, lora, partial(_limits, file, target, options), template)
+        return cls(file, lora, partial(_limits, file, target, options), options.ignore_key, template)
+
+    @cached_property
+    def _standard(self) -> tuple[ModelFile, list[str]]:
+        return standardized(without_keys(self.file, self.ignored_keys.split(",")) if self.ignored_keys else self.file)
+
+    @cached_property
+    def _tokenizer_keys(self) -> tuple[Metadata, list[str]]:
+        return mended(self._standard[0].metadata)
 
     @cached_property
     def config(self) -> Config:
-        return read_config(self.file)
+        return read_config(self._standard[0])
 
     @cached_property
     def limits(self) -> Limits:
@@ -51,12 +66,18 @@ class SourceModel:
 
     @cached_property
     def traced(self) -> Traced:
-        return trace(self.file, self.config, self.limits.context, self.lora)
+        return trace(self._standard[0], self.config, self.limits.context, self.lora)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        own = read_vocabulary(self.file.metadata)
-        return replace(own, chat_template=read_template(self.chat_template)) if self.chat_template else own
+        own = read_vocabulary(self._tokenizer_keys[0])
+        own = replace(own, chat_template=read_template(self.chat_template)) if self.chat_template else own
+        return with_bundle(own, self.file.bundle) if self.file.bundle else own
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about how the file was read."""
+        return [*self._standard[1], *self._tokenizer_keys[1], *self.traced.notes]
 
     @property
     def program(self) -> Program:
@@ -64,11 +85,11 @@ class SourceModel:
 
     @property
     def name(self) -> str:
-        return self.file.metadata.text("general.name", self.file.paths[0].stem)[:200]
+        return self.file.metadata.text("general.name", model_stem(self.file.label))[:200]
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self.file.tensors.values())
+        return sum(math.prod(tensor.shape) for tensor in self._standard[0].tensors.values())
 
     def describe(self) -> Model:
         config = self.config
@@ -83,4 +104,6 @@ def _limits(file: ModelFile, target: Target, options: Options, trained_context: 
             f"{file.name} was trained on {trained_context:,} tokens, and would answer badly past them.",
             f"Give a --context of at most {trained_context}.",
         )
+    if file.bundle and file.bundle.context and not options.context and target.name in DEVICE_NAMES:
+        options = msgspec.structs.replace(options, context=min(file.bundle.context, trained_context))
     return target.limits(options, trained_context)

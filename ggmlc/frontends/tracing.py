@@ -1,7 +1,9 @@
-"""Turns a GGUF file into a program. It refuses a file with any key or tensor that the program does not account for."""
+"""Turns a GGUF file into a program. It refuses a file with a tensor or an unknown key that it has no use for."""
 
+from difflib import get_close_matches
 from typing import NamedTuple
 
+from ggmlc.frontends.gguf.known_keys import KNOWN_KEYS
 from ggmlc.frontends.gguf.model_file import ModelFile
 from ggmlc.frontends.gguf.tensors import Tensors
 from ggmlc.frontends.models.architectures import ARCHITECTURES
@@ -11,6 +13,10 @@ from ggmlc.frontends.models.tracer import Tracer
 from ggmlc.ir.program import Program
 from ggmlc.support.errors import GgmlcError, UnsupportedModelError, quoted
 
+_DRAFTERS = ("eagle3", "dflash", "dspark", "gemma4-assistant")
+_NO_POOLING = (0, -1, 2**32 - 1)  # the last two both stand for "unspecified"
+_GIVE_THE_MODEL = "Give the language model that it was published with."
+
 
 class Traced(NamedTuple):
     program: Program
@@ -19,23 +25,22 @@ class Traced(NamedTuple):
 
 
 def read_config(file: ModelFile) -> Config:
-    name, kind = file.metadata.text("general.architecture"), file.metadata.text("general.type", "model")
-    if kind == "adapter":
-        raise GgmlcError(f"{file.name} is a LoRA adapter, not a model.", "Give its base model, and this with --lora.")
-    if kind == "mmproj" or name == "clip":
-        raise GgmlcError(f"{file.name} is a vision projector.", "Give the language model that it was published with.")
-    if not file.tensors:
-        raise GgmlcError(f"{file.name} holds only a vocabulary, and no weights.", "Give the file of the whole model.")
-    if name not in ARCHITECTURES:
+    _require_model(file)
+    if (name := file.metadata.text("general.architecture")) not in ARCHITECTURES:
+        near = get_close_matches(name[:100], ARCHITECTURES, 3, 0.7)
+        hint = f"The nearest that are: {', '.join(near)}. " if near else ""
         raise UnsupportedModelError(
-            f"The architecture {quoted(name)} is not supported.", f"Choose a model of: {', '.join(ARCHITECTURES)}."
+            f"The architecture {quoted(name)} is not supported.", f"{hint}docs/models.md lists them all."
         )
     keys = file.metadata.under(name)
-    if not keys.flag("attention.causal", True) or keys.integer("pooling_type", 0) > 0:
+    if not keys.flag("attention.causal", True) or keys.integer("pooling_type", 0) not in _NO_POOLING:
         raise UnsupportedModelError(f"{file.name} is an embedding or ranking model, and generates no text.")
     if any(key.startswith("prism.hadamard.") for key in file.metadata.values):
         raise UnsupportedModelError(f"{file.name} has Hadamard-rotated weights, which are not supported.")
-    return Config.read(name, keys)
+    config = Config.read(name, keys)
+    if config.skipped_layers and not any(tensor.startswith("blk.0.") for tensor in file.tensors):
+        raise GgmlcError(f"{file.name} holds only the MTP layers, which draft tokens for a model.", _GIVE_THE_MODEL)
+    return config
 
 
 def trace(file: ModelFile, config: Config, context: int, lora: ModelFile | None = None) -> Traced:
@@ -49,14 +54,30 @@ def trace(file: ModelFile, config: Config, context: int, lora: ModelFile | None 
     tensors.require_all_taken()
     if adapter:
         adapter.tensors.require_all_taken()
-    _require_keys_read(config)
+    _require_keys_known(config)
     for graph in program.graphs.values():
         graph.verify()
     return Traced(program, model.stream_divisor, tracer.notes)
 
 
-def _require_keys_read(config: Config) -> None:
-    config.keys.ignore("tensor_data_layout", "vocab_size")  # the tensors themselves tell both
-    if unread := config.keys.unread():
-        listed = ", ".join(quoted(config.keys.prefix + key) for key in unread[:5])
-        raise UnsupportedModelError(f"The model sets {listed}, which may change its answers and is not supported.")
+def _require_model(file: ModelFile) -> None:
+    name, kind = file.metadata.text("general.architecture", ""), file.metadata.text("general.type", "model")
+    if kind == "adapter":
+        raise GgmlcError(f"{file.name} is a LoRA adapter, not a model.", "Give its base model, and this with --lora.")
+    if kind == "imatrix":
+        raise GgmlcError(f"{file.name} is an importance matrix, which llama.cpp quantises with.", _GIVE_THE_MODEL)
+    if kind == "mmproj" or name == "clip":
+        raise GgmlcError(f"{file.name} is a vision projector.", _GIVE_THE_MODEL)
+    if name in _DRAFTERS:
+        raise GgmlcError(f"{file.name} is a drafter, which only guesses tokens for a model.", _GIVE_THE_MODEL)
+    if name and not file.tensors:
+        raise GgmlcError(f"{file.name} holds only a vocabulary, and no weights.", "Give the file of the whole model.")
+
+
+def _require_keys_known(config: Config) -> None:
+    if unknown := [key for key in config.keys.unread() if key not in KNOWN_KEYS]:
+        listed = ", ".join(quoted(config.keys.prefix + key) for key in unknown[:5])
+        raise UnsupportedModelError(
+            f"The model sets {listed}, which neither ggmlc nor llama.cpp knows, and which may change its answers.",
+            "To compile it as if a key were absent, name that key with --ignore-key.",
+        )

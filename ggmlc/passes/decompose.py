@@ -24,6 +24,13 @@ def gelu(op: ops.Gelu) -> Op:
     return ops.Multiply(op.x, ops.Sigmoid(ops.Multiply(op.x, slope)))
 
 
+def layer_norm(op: ops.LayerNorm) -> Op:
+    """The sum is of elements that have been divided by the root of their count, so that it stays within float16."""
+    root, last = op.width**-0.5, op.rank - 1
+    mean = ops.scaled(ops.Unsqueeze(ops.Sum(ops.scaled(op.x, root), last), last), root)
+    return ops.RmsNorm(ops.Subtract(op.x, mean), op.gain, op.epsilon)
+
+
 def rotary(op: ops.Rotary) -> Op:
     span = op.cos.width
     x = op.x if span == op.width else ops.Slice(op.x, 0, span)

@@ -36,7 +36,7 @@ def equalize_columns(graph: Graph) -> Graph:
 def _sources(node: Op, size: int) -> list[Op] | None:
     """A factor for each element also passes through a gain and through a gate."""
     match node:
-        case ops.RmsNorm(gain=gain):
+        case ops.Norm(gain=gain):
             return [gain]
         case ops.Multiply(left=left, right=right) if left.shape[-1:] == right.shape[-1:]:
             return [left if isinstance(right, ops.Unary) else right]

@@ -22,7 +22,7 @@ STREAM_DIVISOR = 8
 def is_pre_norm(graph: Graph) -> bool:
     """Whether the layers read the stream through norms. Post-norm layers add only normed values, so it stays small."""
     stream = _stream(graph) if graph.layers else set()
-    readers = (node for node in graph.nodes if isinstance(node, ops.RmsNorm) and node.x in stream)
+    readers = (node for node in graph.nodes if isinstance(node, ops.Norm) and node.x in stream)
     return any(graph.layer_of[norm] < len(graph.layers) for norm in readers)
 
 
@@ -46,7 +46,7 @@ def shrink_stream(graph: Graph, divisor: int) -> Graph:
                 return replace(node, left=shrunk(node.left))
             case ops.Sum() | ops.Reshape():
                 return replace(node, x=shrunk(node.x))
-            case ops.RmsNorm():
+            case ops.Norm():
                 return replace(node, gain=shrunk(node.gain))
             case ops.Linear() | ops.ExpertLinear():
                 return replace(node, x=shrunk_input(node.x))
@@ -65,8 +65,8 @@ def shrink_stream(graph: Graph, divisor: int) -> Graph:
 
     new: dict[Op, Op] = {}
     for node in graph.nodes:
-        if isinstance(node, ops.RmsNorm) and node.x in stream:
-            new[node] = ops.RmsNorm(shrunk(new[node.x]), new[node.gain], node.epsilon / divisor**2)
+        if isinstance(node, ops.Norm) and node.x in stream:
+            new[node] = replace(node, x=shrunk(new[node.x]), gain=new[node.gain], epsilon=node.epsilon / divisor**2)
         elif isinstance(node, ops.Linear) and node.x in stream:
             new[node] = ops.scaled(replace(node, x=shrunk(new[node.x])), divisor)
         else:

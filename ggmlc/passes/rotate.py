@@ -12,7 +12,7 @@ from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.passes.spaces import Reweighting, Space, linear_sources
-from ggmlc.weights.form import Floats
+from ggmlc.weights.form import Element, Floats
 from ggmlc.weights.rotation import Rotation
 from ggmlc.weights.views import Dense, Derived
 from ggmlc.weights.weight import Weight
@@ -44,6 +44,9 @@ def rotate_stream(graph: Graph) -> Graph:
     tied = {table.weight for table in stream.tables}
     heads = [node for node in edit.graph.nodes if isinstance(node, ops.Linear) and node.weight in tied]
     _rotate(edit, size, [*spaces, *filter(None, (edit.space(head.x, sources) for head in heads))])
+    for head in heads:
+        assert isinstance(head.x, ops.Linear)
+        edit.change(head.x, partial(Dense.of, element=Element.F16))
     return edit.applied()
 
 
@@ -79,7 +82,10 @@ def _rotate(edit: Reweighting, size: int, spaces: list[Space]) -> None:
 
 
 def _with_products_before_tied_heads(graph: Graph) -> Graph:
-    """An output layer that is also the embedding cannot take the final norm's gain. An identity matrix takes it."""
+    """An output layer that is also the embedding cannot take the final norm's gain. An identity matrix takes it.
+
+    That matrix is auxiliary. With 8 bits it would add more error than all the others together.
+    """
     tables = {node.weight for node in graph.nodes if isinstance(node, ops.Embedding)}
 
     def rule(node: Op) -> Op:
@@ -87,7 +93,6 @@ def _with_products_before_tied_heads(graph: Graph) -> Graph:
             return node
         size = node.x.width
         identity = Dense("final_gain", size, size, lambda start, stop: np.eye(stop - start, size, start, np.float32))
-        identity.auxiliary = False
         return replace(node, x=ops.Linear(node.x, identity))
 
     return graph.rewritten(rule)

@@ -27,7 +27,9 @@ class GgmlcError(Exception):
 class DamagedModelError(GgmlcError):
     """A GGUF file breaks the format or contradicts itself."""
 
-    def __init__(self, cause: str, next_step: str = "Download the file again, or convert the model anew.") -> None:
+    def __init__(
+        self, cause: str, next_step: str = "Choose another conversion of the model, or convert it anew."
+    ) -> None:
         super().__init__(cause, next_step)
 
 

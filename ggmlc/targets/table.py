@@ -31,8 +31,8 @@ class Condition(Generic[_Op]):
 
 NO_SINKS: Condition[ops.Attention] = Condition("no sinks", lambda op: not op.sinks)
 # The ops that only mixtures of experts use, and those that only recurrent layers do.
-MIXTURE_OPS = (ops.ExpertLinear, ops.TopK, ops.Take)
-RECURRENT_OPS = (ops.RealTokens, ops.CausalConvolution, ops.DeltaRule, ops.Softplus)
+MIXTURE_OPS = (ops.ExpertLinear, ops.TopK, ops.Take, ops.Divide)
+RECURRENT_OPS = (ops.RealTokens, ops.CausalConvolution, ops.DeltaRule, ops.SelectiveScan, ops.Softplus)
 
 
 @dataclass(frozen=True)

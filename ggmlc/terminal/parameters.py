@@ -11,7 +11,7 @@ from ggmlc.artifact.options import FEWEST_TOKENS, WEIGHT_MODES, Flag, Options, T
 from ggmlc.support.choices import choose
 from ggmlc.support.errors import GgmlcError
 
-_METAVARS = {Takes.NAME: "NAME", Takes.NAMES: "NAME", Takes.FILE: "FILE", Takes.FOLDER: "DIR"}
+_METAVARS = {Takes.NAME: "NAME", Takes.NAMES: "NAME", Takes.KEYS: "KEY", Takes.FILE: "FILE", Takes.FOLDER: "DIR"}
 
 
 def choice(what: str, known: Sequence[str], *flags: str, help: str) -> object:
@@ -48,7 +48,8 @@ def _annotation(name: str, flag: Flag) -> Any:
         case Takes.GROUP_SIZE:
             return Annotated[int | None, typer.Option(metavar="N", help=flag.help)]
     option = typer.Option(spelled(name), metavar=_METAVARS[flag.takes], help=flag.help)
-    return Annotated[list[str] | None, option] if flag.takes is Takes.NAMES else Annotated[str | None, option]
+    repeats = flag.takes in (Takes.NAMES, Takes.KEYS)
+    return Annotated[list[str] | None, option] if repeats else Annotated[str | None, option]
 
 
 def _token_count(text: str) -> int:

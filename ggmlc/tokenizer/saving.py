@@ -22,7 +22,10 @@ def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = N
     _write_json(folder / "tokenizer_config.json", {**texts, "add_prefix_space": prefixed})
     numbers = {f"{role}_id": token for role, token in roles.items()}
     length = {"max_length": context} if context else {}
-    _write_json(folder / "generation_config.json", {**numbers, "eos_token_id": vocabulary.stop_tokens, **length})
+    _write_json(
+        folder / "generation_config.json",
+        {**numbers, "eos_token_id": vocabulary.stop_tokens, **length, **vocabulary.generation},
+    )
     if template := saved_template(vocabulary):
         (folder / TEMPLATE_FILE).write_bytes(template.encode())
 

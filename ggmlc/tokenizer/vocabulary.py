@@ -1,6 +1,7 @@
 """Everything that decides how text becomes token ids and back, apart from any file format."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 
 import numpy as np
@@ -60,6 +61,7 @@ class Vocabulary:
     stop_tokens: tuple[int, ...]
     space_eaters: frozenset[int]  # the special tokens that swallow the white space after them
     chat_template: str | None
+    generation: Mapping[str, object] = field(default_factory=dict)  # defaults for generation_config.json
 
     @property
     def size(self) -> int:

@@ -37,4 +37,7 @@ FORMATS: dict[int, BlockFormat] = {
     35: linear.tq2_0,
     39: linear.mxfp4,
     40: linear.nvfp4,
+    41: linear.q1_0,
+    42: linear.q2_0,
+    43: linear.f8_e4m3,
 }

@@ -134,3 +134,23 @@ def nvfp4(blocks: Blocks) -> Decoded:
     scales = ((codes & 0x7F) << 7).view(np.float16) * np.float16(256)
     scales[0x7F] = 0
     return pair_nibbles(blocks["qs"], 8), scales.take(blocks["d"])
+
+
+@block_format(128, Form(Element.U2, 128), d=2, qs=16)
+def q1_0(blocks: Blocks) -> Decoded:
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little")
+    return pack(bits * np.uint8(2), 2).view(np.uint16).take(blocks["qs"]), blocks["d"]
+
+
+@block_format(64, Form(Element.U2, 64), d=2, qs=16)
+def q2_0(blocks: Blocks) -> Decoded:
+    return blocks["qs"], blocks["d"]
+
+
+@block_format(1, Form(Element.F16), bits=1)
+def f8_e4m3(blocks: Blocks) -> Decoded:
+    """Each value is exact in float16, whose top it is but for an exponent that is 8 too small."""
+    codes = np.arange(256, dtype=np.uint16)
+    halves = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(np.float16) * np.float16(256)
+    halves[[0x7F, 0xFF]] = np.nan
+    return (halves.take(blocks["bits"]),)

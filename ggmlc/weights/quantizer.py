@@ -9,10 +9,9 @@ from ggmlc.weights.loss import LossyWeight, dot
 from ggmlc.weights.weight import Weight
 
 # The codes to try for a group's largest weight. Above 8 it is clipped, which gives the others finer steps.
-_REACHES_IN_GROUPS, _REACHES_IN_ROWS = (
-    np.geomspace(7, 11, 8, dtype=np.float32),
-    np.geomspace(7, 18, 8, dtype=np.float32),
-)
+# Large weights matter more than their squares suggest, so much clipping pays only with calibration.
+_REACHES = np.linspace(7.5, 8.5, 4, dtype=np.float32)
+_REACHES_IN_GROUPS, _REACHES_IN_ROWS = (np.geomspace(7, most, 8, dtype=np.float32) for most in (11, 18))
 _WIDEST_GROUP = 128  # a wider one has a row's long tail of large weights
 _SMALLEST_HALF, _LARGEST_HALF = np.float32(2.0**-24), np.float32(65504)
 
@@ -31,7 +30,7 @@ class Requantized(LossyWeight):
     def read(self, start: int, stop: int) -> Rows:
         exact = self.base.floats(start, stop)
         groups = exact.reshape(len(exact), -1, self.form.group)
-        scales = self.storable(best_scales(exact, self.form, np.ones(self.columns, np.float32)))
+        scales = self.storable(best_scales(exact, self.form))
         codes = _rounded(groups, scales[..., None], self.form.code, np.empty_like(groups))
         return self.encoded(start, exact, codes.reshape(exact.shape), scales)
 
@@ -59,8 +58,11 @@ def code_range(code: Element) -> tuple[int, int]:
     return -(1 << code.bits - 1), (1 << code.bits - 1) - 1
 
 
-def best_scales(matrix: Floats, form: Form, importance: Floats) -> Floats:
+def best_scales(matrix: Floats, form: Form, importance: Floats | None = None) -> Floats:
     """[rows, groups]. `importance` is what a squared error costs in each column."""
+    reaches = _REACHES_IN_ROWS if form.group > _WIDEST_GROUP else _REACHES_IN_GROUPS
+    if importance is None:
+        reaches, importance = _REACHES, np.ones(matrix.shape[1], np.float32)
     groups, importance = matrix.reshape(len(matrix), -1, form.group), importance.reshape(-1, form.group)
     extreme = np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1)
     if form.code is Element.I8:
@@ -69,7 +71,7 @@ def best_scales(matrix: Floats, form: Form, importance: Floats) -> Floats:
     weighted, codes = groups * importance, np.empty_like(groups)
     best, best_gain = extreme[..., 0] / -8, np.zeros(groups.shape[:2], np.float32)
     # For each trial rounding, least squares gives the scale, and the error that it removes.
-    for reach in _REACHES_IN_ROWS if form.group > _WIDEST_GROUP else _REACHES_IN_GROUPS:
+    for reach in reaches:
         _rounded(groups, extreme / -reach, form.code, codes)
         agreement = dot(weighted, codes)
         scales = agreement / dot(np.square(codes, out=codes), importance).clip(min=1e-20)

@@ -93,7 +93,11 @@ class Dense(Weight):
 
     @classmethod
     def of(cls, base: Weight, element: Element) -> Weight:
-        return base if base.form == Form(element) else cls(base.name, base.rows, base.columns, base.floats, element)
+        if base.form == Form(element):
+            return base
+        dense = cls(base.name, base.rows, base.columns, base.floats, element)
+        dense.rows_together = base.rows_together
+        return dense
 
     def read(self, start: int, stop: int) -> Rows:
         return float_rows(self, self._compute(start, stop))

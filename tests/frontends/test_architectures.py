@@ -20,6 +20,8 @@ from tests.helpers import cases
 from tests.helpers.graphs import interpreted, traced
 from tests.helpers.tiny import Tensor
 
+DESCRIBED = cases.ARCHITECTURES | cases.VARIANTS | cases.OTHERS
+
 
 def error_of(path, name, lora=None):
     return cases.relative_error(interpreted(traced(path, lora)), cases.recorded(name))
@@ -33,17 +35,17 @@ def is_noticed(path, name):
 
 
 def test_every_architecture_has_a_case():
-    assert {model.architecture for model in cases.ARCHITECTURES.values()} == set(ARCHITECTURES)
+    assert {model.architecture for model in DESCRIBED.values()} == set(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("name", cases.CASES)
+@pytest.mark.parametrize("name", cases.EVERY_CASE)
 def test_the_interpreter_gives_llama_cpps_logits(case_file, case_lora, name):
     assert error_of(case_file(name), name, case_lora(name)) < cases.TOLERANCE
 
 
-@pytest.mark.parametrize("name", cases.ARCHITECTURES | cases.VARIANTS)
+@pytest.mark.parametrize("name", DESCRIBED)
 def test_dropping_any_key_or_tensor_shows(tmp_path, name):
-    model, unnoticed = cases.CASES[name], []
+    model, unnoticed = cases.EVERY_CASE[name], []
     for feature in model.features:
         dropped = model.with_keys({feature: None}) if feature in model.keys else model.with_tensors({feature: None})
         if not is_noticed(dropped.write(tmp_path / "dropped.gguf"), name):
@@ -70,9 +72,7 @@ def with_defaults(value, reset):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_dropping_any_setting_of_a_block_shows(case_file, monkeypatch, architecture):
     describe, settings = ARCHITECTURES[architecture], set()
-    names = [
-        name for name, model in (cases.ARCHITECTURES | cases.VARIANTS).items() if model.architecture == architecture
-    ]
+    names = [name for name, model in (DESCRIBED).items() if model.architecture == architecture]
     for name in names:
         with_defaults(describe(read_config(open_model(case_file(name)))), lambda *setting: settings.add(setting))
 
@@ -81,7 +81,7 @@ def test_dropping_any_setting_of_a_block_shows(case_file, monkeypatch, architect
         monkeypatch.setitem(ARCHITECTURES, architecture, reset)
         return any(is_noticed(case_file(name), name) for name in names)
 
-    assert [each for each in settings if each[1] not in ("stream_divisor", "unused_keys") and not shows(each)] == []
+    assert [each for each in settings if each[1] not in ("stream_divisor", "unused_tensors") and not shows(each)] == []
 
 
 @pytest.mark.parametrize("name", cases.ADAPTERS)
@@ -103,6 +103,7 @@ def test_experts_in_separate_tensors_equal_stacked_ones(tmp_path):
     [
         ("smollm3", {"attention.rope_pattern": [True, True, True, False], "vocab_size": 272}),
         ("gpt-oss", {"rope.scaling.yarn_truncate": False, "rope.scaling.yarn_beta_fast": 32.0}),
+        ("llama", {"ssm.state_size": 8, "pooling_type": 2**32 - 1, "attention.max_alibi_bias": 8.0}),
         ("gemma3", {"expert_count": 0, "expert_used_count": 0}),
         (
             "granite",
@@ -117,13 +118,7 @@ def test_experts_in_separate_tensors_equal_stacked_ones(tmp_path):
     ],
 )
 def test_keys_that_converters_write_and_llama_cpp_passes_over(tmp_path, name, keys):
-    assert error_of(cases.CASES[name].with_keys(keys).write(tmp_path / "model.gguf"), name) < cases.TOLERANCE
-
-
-@pytest.mark.parametrize(("name", "key"), [("llama", "ssm.state_size"), ("gemma3", "attention.rope_pattern")])
-def test_a_key_that_another_architecture_may_ignore_is_refused(tmp_path, name, key):
-    with pytest.raises(UnsupportedModelError, match=key):
-        traced(cases.CASES[name].with_keys({key: 8}).write(tmp_path / "model.gguf"))
+    assert error_of(cases.EVERY_CASE[name].with_keys(keys).write(tmp_path / "model.gguf"), name) < cases.TOLERANCE
 
 
 def test_a_new_architecture_can_bring_its_own_block(tmp_path, monkeypatch):
@@ -155,5 +150,5 @@ def test_a_tied_embedding_is_one_weight(case_file):
 def test_the_recording_is_what_llama_cpp_gives():
     from tests.helpers import llama
 
-    for name in cases.CASES:
+    for name in cases.EVERY_CASE:
         assert cases.relative_error(llama.case_logits(name), cases.recorded(name)) < cases.TOLERANCE, name

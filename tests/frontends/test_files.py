@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import struct
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
 
 import ggmlc
+from ggmlc.frontends.gguf.hub import _matching, _models
 from ggmlc.support.errors import GgmlcError
 from tests.helpers.cases import DENSE, LLAMA
 
@@ -127,3 +129,89 @@ def test_hub_addresses(cli, hub, tmp_path):
 def test_a_pasted_link_gets_the_address_to_write(typed, meant):
     with pytest.raises(GgmlcError, match=f"write '{meant}'"):
         ggmlc.inspect(typed)
+
+
+REPOSITORY = [
+    *(f"{kind}-m-Q8_0.gguf" for kind in ("mtp", "eagle3", "mmproj")),
+    "m-imatrix-Q2_K.gguf",
+    "m-Q8_0-tuned.gguf",
+    "m-Q4_K_M.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m-Q4_K_M-00001-of-00002.gguf",
+    "m-Q4_K_M-00002-of-00002.gguf",
+    "m-BF16.gguf",
+    "F16/m-00002-of-00002.gguf",
+    "F16/m-00001-of-00002.gguf",
+    "m.q6_k.gguf",
+    "README.md",
+]
+
+
+@pytest.mark.parametrize(
+    ("label", "chosen"),
+    [
+        (None, ["m-Q4_K_M.gguf"]),
+        ("Q4_K_M", ["m-Q4_K_M.gguf"]),
+        ("UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]),
+        ("Q8_0", ["m-Q8_0-tuned.gguf"]),
+        ("F16", ["F16/m-00001-of-00002.gguf"]),
+        ("Q6_K", ["m.q6_k.gguf"]),
+        ("Q4_K", []),
+        ("Q2_K", []),
+    ],
+)
+def test_a_label_chooses_a_model_and_never_a_drafter(label, chosen):
+    assert _matching(_models(REPOSITORY), label) == chosen
+
+
+def test_a_cached_model_works_offline(cli, hub):
+    environment, downloads = hub
+    assert cli("inspect", "hf://owner/repo", env=environment).returncode == 0
+    for address, status in [("", 0), (":Q4_K_M", 0), ("/tiny-Q4_K_M.gguf", 0), (":Q8_0", 1)]:
+        assert (
+            cli("inspect", f"hf://owner/repo{address}", env=environment | {"HF_HUB_OFFLINE": "1"}).returncode == status
+        )
+    assert downloads == ["tiny-Q4_K_M.gguf"]
+
+
+def joined(folder):
+    split(LLAMA, folder / "parts", "m")
+    (path := folder / "m.gguf").write_bytes(b"".join(part.read_bytes() for part in sorted(folder.glob("parts/*"))))
+    return path
+
+
+def piece(folder, name, start, stop):
+    (folder / name).write_bytes(LLAMA.write(folder / "whole.gguf").read_bytes()[start:stop])
+    return folder / name
+
+
+def only_mtp(folder):
+    keys = {"block_count": 2, "nextn_predict_layers": 1}
+    first = dict.fromkeys(name for name in LLAMA.tensors if name.startswith("blk.0."))
+    return LLAMA.with_keys(keys).with_tensors(first).write(folder / "m.gguf")
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (
+            lambda folder: LLAMA.with_general({"general.type": "imatrix"}).write(folder / "m.gguf"),
+            "an importance matrix",
+        ),
+        (lambda folder: piece(folder, "imatrix.dat", 100, 900), "an importance matrix"),
+        (only_mtp, "only the MTP layers"),
+        (lambda folder: replace(LLAMA, architecture="eagle3").write(folder / "m.gguf"), "is a drafter"),
+        (lambda folder: piece(folder, "m.gguf.part1of2", 0, 50_000), "a raw piece.*'m.gguf'"),
+        (lambda folder: piece(folder, "m.gguf.part2of2", 50_000, None), "a raw piece"),
+        (joined, "joined end to end"),
+        (
+            lambda folder: replace(LLAMA, architecture="qwen4moe").write(folder / "m.gguf"),
+            r"nearest that are: (\w+, ){2}\w+\.",
+        ),
+        (lambda folder: replace(LLAMA, keys={}).write(folder / "m.gguf"), "is missing"),
+    ],
+)
+def test_a_file_that_is_no_model_is_named_for_what_it_is(tmp_path, make, cause):
+    with pytest.raises(GgmlcError, match=cause) as refusal:
+        ggmlc.export_ir(make(tmp_path), tmp_path / "out")
+    assert "Download" not in str(refusal.value)

@@ -5,15 +5,25 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.helpers.tiny import VOCABULARY, Model, Tensor, Type, bias, decoder, gain, seeded
+from tests.helpers import families
+from tests.helpers.parts import (
+    WINDOW,
+    YARN,
+    attention_biases,
+    divisors,
+    post_norms,
+    qk_norms,
+    qwen35,
+    with_experts,
+    without,
+)
+from tests.helpers.tiny import VOCABULARY, Model, NewType, Tensor, Type, bias, decoder, gain, seeded
 
 TOKENS = seeded("tokens").randint(0, VOCABULARY - 4, 24).tolist()
 STEPS = [9, 1, 1, 1, 1, 11]  # a prompt, single tokens and a later run of several: all longer than the windows
 COLUMNS = 32  # of the logits that are recorded
 RECORDING = Path(__file__).parents[1] / "data" / "llama_cpp_logits.npz"
 TOLERANCE = 5e-3  # ggml looks GELU up in float16, which alone explains 1e-3
-WINDOW = {"attention.sliding_window": 5}
-YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 32}
 
 
 def recorded(name):
@@ -25,38 +35,6 @@ def relative_error(actual, expected):
     """The worst over the positions."""
     difference = actual[..., : expected.shape[-1]] - expected
     return float((np.linalg.norm(difference, axis=-1) / np.linalg.norm(expected, axis=-1)).max())
-
-
-def without(*names):
-    return {f"blk.*.{name}.weight": None for name in names}
-
-
-def attention_biases(queries=64, cached=32):
-    return {"blk.*.attn_q.bias": bias(queries), "blk.*.attn_k.bias": bias(cached), "blk.*.attn_v.bias": bias(cached)}
-
-
-def qk_norms(queries, keys=None):
-    return {"blk.*.attn_q_norm.weight": gain(queries), "blk.*.attn_k_norm.weight": gain(keys or queries)}
-
-
-def post_norms(width=64):
-    return {"blk.*.post_attention_norm.weight": gain(width), "blk.*.post_ffw_norm.weight": gain(width)}
-
-
-def divisors(name, pairs, largest):
-    return {f"{name}.weight": Tensor((pairs,), values=np.linspace(largest, 1.5, pairs))}
-
-
-def with_experts(model, count=4, used=2, hidden=96):
-    width = model.keys["embedding_length"]
-    tensors = {
-        "blk.*.ffn_gate_inp.weight": Tensor((count, width)),
-        "blk.*.ffn_gate_exps.weight": Tensor((count, hidden, width)),
-        "blk.*.ffn_up_exps.weight": Tensor((count, hidden, width)),
-        "blk.*.ffn_down_exps.weight": Tensor((count, width, hidden)),
-    }
-    keys = {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": hidden}
-    return model.with_keys(keys, feature=False).with_tensors(tensors | without("ffn_gate", "ffn_up", "ffn_down"), False)
 
 
 def phi3(rotated=16):
@@ -147,7 +125,7 @@ def qwen2moe():
         "blk.*.ffn_up_shexp.weight": Tensor((32, 64)),
         "blk.*.ffn_down_shexp.weight": Tensor((64, 32)),
     }
-    model = with_experts(decoder("qwen2moe"), count=8).with_keys({"expert_shared_feed_forward_length": 32})
+    model = with_experts(decoder("qwen2moe"), count=8).with_keys({"expert_shared_feed_forward_length": 32}, False)
     return model.with_tensors(attention_biases() | shared)
 
 
@@ -163,31 +141,6 @@ def gpt_oss():
     }
     model = with_experts(decoder("gpt-oss")).with_keys(WINDOW | YARN).with_tensors(tensors | without("ffn_norm"))
     return model.with_tensors({"blk.*.ffn_down_exps.weight": Tensor((4, 64, 96), deviation=0.01)}, feature=False)
-
-
-def qwen35(key_heads=2):
-    keys = {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.time_step_rank": 4, "ssm.inner_size": 64}
-    keys |= {"ssm.group_count": key_heads, "rope.dimension_count": 16, "rope.dimension_sections": [3, 3, 2, 0]}
-    model = decoder("qwen35", head_size=32, layers=4).with_keys(keys | {"full_attention_interval": 2})
-    tensors = {"blk.*.post_attention_norm.weight": gain(64)} | without("ffn_norm")
-    channels = 64 + 32 * key_heads
-    for layer in (0, 2):
-        recurrent = {
-            "attn_qkv.weight": Tensor((channels, 64)),
-            "attn_gate.weight": Tensor((64, 64)),
-            "ssm_conv1d.weight": Tensor((channels, 4)),
-            "ssm_dt.bias": bias(4),
-            "ssm_a": Tensor((4,), -0.3, 0.05),
-            "ssm_beta.weight": Tensor((4, 64)),
-            "ssm_alpha.weight": Tensor((4, 64)),
-            "ssm_norm.weight": gain(16),
-            "ssm_out.weight": Tensor((64, 64)),
-            **{f"attn_{name}.weight": None for name in ("q", "k", "v", "output")},
-        }
-        full = {"attn_q.weight": Tensor((256, 64)), "attn_q_norm.weight": gain(32), "attn_k_norm.weight": gain(32)}
-        tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in recurrent.items()}
-        tensors |= {f"blk.{layer + 1}.{name}": tensor for name, tensor in full.items()}
-    return model.with_tensors(tensors, feature=False)
 
 
 def adapter(model, *names, rank=4):
@@ -226,6 +179,7 @@ DENSE = {
     "smollm3": decoder("smollm3", layers=4),
     "qwen2vl": decoder("qwen2vl").with_tensors(attention_biases()).with_keys({"rope.dimension_sections": [1, 0, 0, 3]}),
     "qwen3vl": decoder("qwen3vl").with_tensors(qk_norms(16)).with_keys({"rope.dimension_sections": [3, 0, 1, 0]}),
+    **families.DENSE,
 }
 MIXTURES = {
     "mixtral": MIXTRAL,
@@ -233,9 +187,11 @@ MIXTURES = {
     "qwen3moe": with_experts(decoder("qwen3moe").with_tensors(qk_norms(16))),
     "gpt-oss": gpt_oss(),
     "gemma4-moe": gemma4_moe(),
+    **families.MIXTURES,
 }
-RECURRENT = {"qwen35": qwen35(), "qwen35-equal-heads": qwen35(key_heads=4)}
-ARCHITECTURES = DENSE | MIXTURES | RECURRENT
+RECURRENT = {"qwen35": qwen35(), "qwen35-equal-heads": qwen35(key_heads=4), **families.RECURRENT}
+ARCHITECTURES = DENSE | MIXTURES | RECURRENT  # they have every block between them
+OTHERS = families.OTHERS
 
 VARIANTS = {
     "llama-tied-odd-heads": decoder("llama", head_size=24, cached_heads=4, tied=True),
@@ -267,7 +223,7 @@ VARIANTS = {
 }
 
 KINDS = [Type.F32, Type.F16, *gguf.quants._type_traits]
-TYPES = {kind.name: WIDE.quantized(kind) for kind in KINDS} | {
+TYPES = {kind.name: WIDE.quantized(kind) for kind in [*KINDS, *NewType]} | {
     "mixed": WIDE.quantized(Type.Q6_K, Type.Q4_K, Type.Q5_1, Type.BF16, Type.Q4_0, Type.Q8_0, Type.Q5_K, Type.Q4_1),
     "experts-Q4_K": with_experts(WIDE, hidden=256).quantized(Type.Q4_K),
     "experts-MXFP4": with_experts(WIDE, hidden=256).quantized(Type.MXFP4),
@@ -287,3 +243,4 @@ _ADAPTED = {
 }
 ADAPTERS = {case: adapter(base, *(f"{name}.weight" for name in names)) for case, (base, *names) in _ADAPTED.items()}
 CASES = ARCHITECTURES | VARIANTS | TYPES | {case: base for case, (base, *_) in _ADAPTED.items()}
+EVERY_CASE = CASES | OTHERS

@@ -62,8 +62,8 @@ def logits(path, tokens, lora=None, context=4096):
 def case_logits(name):
     with tempfile.TemporaryDirectory() as folder:
         lora = cases.ADAPTERS[name].write(Path(folder) / "lora.gguf") if name in cases.ADAPTERS else None
-        return logits(cases.CASES[name].write(Path(folder) / "model.gguf"), cases.TOKENS, lora)[:, : cases.COLUMNS]
+        return logits(cases.EVERY_CASE[name].write(Path(folder) / "model.gguf"), cases.TOKENS, lora)[:, : cases.COLUMNS]
 
 
 if __name__ == "__main__":
-    np.savez_compressed(cases.RECORDING, **{name: case_logits(name) for name in cases.CASES})
+    np.savez_compressed(cases.RECORDING, **{name: case_logits(name) for name in cases.EVERY_CASE})

@@ -25,7 +25,9 @@ def reports(model, folder):
 def architecture_rows(folder):
     for architecture in ARCHITECTURES:
         models = {
-            bool(m.keys.get("expert_count")): m for m in cases.ARCHITECTURES.values() if m.architecture == architecture
+            bool(m.keys.get("expert_count")): m
+            for m in (cases.OTHERS | cases.ARCHITECTURES).values()
+            if m.architecture == architecture
         }
         for experts, model in models.items():
             label = f"`{architecture}`" + (" with experts" if experts and len(models) > 1 else "")
@@ -36,7 +38,9 @@ def type_rows(folder):
     for format in FORMATS.values():
         form = format.form
         bits = sum(form.row_size(part, 2048) for part in form.parts) / 256
-        untied = cases.decoder("llama", width=256, hidden=256, layers=1).quantized(cases.Type[format.name])
+        untied = cases.decoder("llama", width=256, hidden=256, layers=1).quantized(
+            {**cases.Type.__members__, **cases.NewType.__members__}[format.name]
+        )
         untied = untied.with_tensors({"token_embd.weight": cases.Tensor((cases.VOCABULARY, 256), kind=cases.Type.Q8_0)})
         cells = []
         for report in reports(untied, folder):

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cache
 
 import gguf
@@ -23,6 +24,25 @@ _CENTRES = {
     Type.Q4_K: (0, 7.5),
     Type.Q5_K: (0, 15.5),
 }
+
+
+class NewType(IntEnum):
+    """The types that the `gguf` package cannot decode yet."""
+
+    Q1_0, Q2_0, F8_E4M3 = 41, 42, 43
+
+
+gguf.GGML_QUANT_SIZES.update({NewType.Q1_0: (128, 18), NewType.Q2_0: (64, 18), NewType.F8_E4M3: (1, 1)})
+
+
+def new_blocks(name, shape, kind, deviation):
+    random, (elements, size) = seeded(name), gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.randint(0, 256, (int(np.prod(shape)) // elements, size), np.uint8)
+    if kind is NewType.F8_E4M3:
+        blocks &= 0x9F  # of either sign, and up to 0.12
+    else:
+        blocks[:, :2] = (deviation * random.uniform(-1.3, 1.3, (len(blocks), 1))).astype(np.float16).view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
 
 
 def seeded(name):
@@ -64,6 +84,8 @@ class Tensor:
         if self.values is not None:
             return np.asarray(self.values, np.float32)
         deviation = self.shape[-1] ** -0.5 if self.deviation is None else self.deviation
+        if isinstance(self.kind, NewType):
+            return new_blocks(name, self.shape, self.kind, deviation)
         if gguf.GGML_QUANT_SIZES[self.kind][0] > 1:
             return random_blocks(name, self.shape, self.kind, deviation)
         return gguf.quantize(seeded(name).normal(self.mean, deviation, self.shape).astype(np.float32), self.kind)

@@ -30,7 +30,8 @@ def test_the_logits_stay_llama_cpps(case_file, case_lora, name):
     before, unchanged = interpreted(graph), set()
     for apply in (rotate_stream, rotate_values, equalize_columns):
         changed = after(graph, apply)
-        assert cases.relative_error(interpreted(changed), before) < 1e-4
+        is_rounded = any(weight.form.code is Element.F16 for weight in set(changed.weights) - set(graph.weights))
+        assert cases.relative_error(interpreted(changed), before) < (2**-10 if is_rounded else 1e-4)
         unchanged |= {apply} if changed.weights == graph.weights else set()
     assert (rotate_stream in unchanged, rotate_values in unchanged) == (name in STREAM_STAYS, name in VALUES_STAY)
     assert equalize_columns not in unchanged
@@ -39,7 +40,7 @@ def test_the_logits_stay_llama_cpps(case_file, case_lora, name):
 
 
 def test_a_tied_table_stays_tied(case_file):
-    graph = after(traced(case_file("gemma")), rotate_stream, rotate_values, equalize_columns)
+    graph = after(traced(case_file("llama-tied-odd-heads")), rotate_stream, rotate_values, equalize_columns)
     (table,) = (node.weight for node in graph.nodes if isinstance(node, ops.Embedding))
     assert graph.result.weight is table
 

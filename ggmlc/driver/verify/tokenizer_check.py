@@ -14,7 +14,7 @@ _BATCH = 4096  # tokens
 
 def tokenizer_difference(vocabulary: Vocabulary, folder: Path, saved: Tokenizer) -> str | None:
     """How the tokenizer in `folder` differs, as a clause. The chat template is not compared: users may replace it."""
-    if saved.stop_tokens != vocabulary.stop_tokens:
+    if saved.stop_tokens[: len(vocabulary.stop_tokens)] != vocabulary.stop_tokens:  # Ollama's store may add some
         return "it stops at other tokens"
     with TemporaryDirectory() as name:
         save_tokenizer(vocabulary, fresh := Path(name))

@@ -10,11 +10,12 @@ from msgspec import Struct
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Source
 from ggmlc.driver.provenance import source_path
-from ggmlc.driver.source import SourceModel, StrPath, open_file
+from ggmlc.driver.source import SourceModel, StrPath
 from ggmlc.driver.tasks import Evidence, task_of
 from ggmlc.driver.user_text import UserText
 from ggmlc.driver.verify.comparison import Comparison
 from ggmlc.driver.verify.trial import GENAI, Fault
+from ggmlc.frontends.gguf.locations import open_file
 from ggmlc.frontends.gguf.model_file import ModelFile, open_model
 from ggmlc.runtime.model import open_intact
 from ggmlc.support.errors import GgmlcError, quoted, system_errors
@@ -65,7 +66,12 @@ def verify(
     comparison = None
     verdict: Verdict = "intact"
     if file and (adapter or not manifest.lora):
-        read = partial(SourceModel, lora=adapter, choose_limits=lambda trained_context: manifest.limits)
+        read = partial(
+            SourceModel,
+            lora=adapter,
+            choose_limits=lambda trained_context: manifest.limits,
+            ignored_keys=manifest.options.ignore_key,
+        )
         model = read(file)
         origin: SourceModel | None = model
         if file.size > _MORE_PRECISE * manifest.source.size:

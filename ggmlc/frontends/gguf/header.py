@@ -1,6 +1,7 @@
 """Parses the header of one GGUF file. Every count and range is checked before it is used; no tensor is read."""
 
 import math
+import re
 import struct
 from array import array
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ _STRING, _ARRAY = 8, 9
 _SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _DEFAULT_ALIGNMENT = 32
 _READ_SIZE = 1 << 20
+_RAW_PIECE = re.compile(r"(.*\.gguf)(?:\.part\d+of\d+|-split-[a-z])", re.IGNORECASE | re.DOTALL)
+_Q2_0 = 42
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,15 @@ class Header:
     metadata: Metadata
     tensors: list[TensorInfo]
     digest: str
+    end: int  # of its last tensor
 
 
 def read_header(path: Path) -> Header:
+    if piece := _RAW_PIECE.fullmatch(path.name):
+        raise GgmlcError(
+            f"{quoted(path.name)} is a raw piece of a file that was cut up for upload.",
+            f"Join all the pieces in order, with `cat` or `copy /b`, into {quoted(piece[1])}.",
+        )
     with path.open("rb") as file:
         reader = _Reader(file, path)
         version = _read_version(reader)
@@ -72,7 +81,8 @@ def read_header(path: Path) -> Header:
             values[key] = reader.value(key)
         metadata = Metadata(values)
         tensors = _read_tensors(reader, tensor_count, metadata)
-    return Header(version, metadata, tensors, xxh3_128_hexdigest(memoryview(reader.data)[: reader.position]))
+    end = tensors[-1].offset + tensors[-1].size if tensors else reader.position
+    return Header(version, metadata, tensors, xxh3_128_hexdigest(memoryview(reader.data)[: reader.position]), end)
 
 
 class _Reader:
@@ -87,7 +97,9 @@ class _Reader:
         self._strings_left = MAX_STRINGS
 
     def damaged(self, fault: str) -> DamagedModelError:
-        return DamagedModelError(f"{quoted(self.path.name)} {fault}.")
+        return DamagedModelError(
+            f"{quoted(self.path.name)} {fault}.", "Download the file again, or convert the model anew."
+        )
 
     def load(self, end: int) -> None:
         if end > MAX_HEADER_SIZE:
@@ -179,6 +191,8 @@ def _not_gguf(path: Path, start: bytes) -> GgmlcError:
         what, next_step = "an archive, not a GGUF file", "Unpack it; for a PyTorch checkpoint, get a GGUF file instead."
     elif path.with_name("openvino_tokenizer.xml").exists():
         what, next_step = "part of a compiled model", "Give its folder, or the GGUF file."
+    elif "imatrix" in path.name.lower():
+        what, next_step = "an importance matrix, not a model", "Give the model that it was published with."
     elif start[8:10] == b'{"':
         what, next_step = "a safetensors file", convert
     else:
@@ -198,6 +212,15 @@ def _read_tensors(reader: _Reader, count: int, metadata: Metadata) -> list[Tenso
         format = FORMATS.get(type_id)
         size = format.row_size(math.prod(shape)) if format else max(bound - offset, 1)
         tensors.append(TensorInfo(name, shape, type_id, reader.path, offset, size))
+    for tensor, end in zip(tensors, bounds[1:], strict=True):
+        if (
+            tensor.type_id == _Q2_0
+            and 0 <= end - tensor.offset - tensor.size * 17 // 18 < alignment < tensor.size // 18
+        ):
+            raise GgmlcError(
+                f"{quoted(reader.path.name)} has Q2_0 in groups of 128, which only a fork of llama.cpp reads.",
+                "Choose the model's file with groups of 64.",
+            )
     for first, second in pairwise(tensors):
         if first.offset + first.size > second.offset:
             raise reader.damaged(f"has overlapping tensors, {quoted(first.name)} and {quoted(second.name)}")

@@ -1,28 +1,21 @@
-"""Models named as hf://owner/repo/file.gguf or hf://owner/repo:QUANTISATION."""
+"""Models named as hf://owner/repo/file.gguf, hf://owner/repo:QUANTISATION or hf://owner/repo."""
 
 import re
-from os import PathLike
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 
 from ggmlc.frontends.gguf.model_file import model_stem, part_names
 from ggmlc.support.errors import GgmlcError, quoted
 
 SCHEME = "hf://"
-_ADDRESS = re.compile(r"hf://(?P<repository>[^/:]+/[^/:]+)(?:/(?P<file>.+)|:(?P<quantisation>[\w.-]+))?")
-# What users paste instead: the link of a page or a file, or the form that llama.cpp and Ollama take.
-_LINK = re.compile(r"https?://[^/]+/([\w.-]+/[\w.-]+)(?:/(?:blob|resolve)/[^/]+(/[^?#]+\.gguf))?")
-_BARE = re.compile(r"(?:hf\.co/)?([\w.-]+/[\w.-]+)(:[\w.-]+)$")
+_ADDRESS = re.compile(r"hf://(?P<repository>[^/:]+/[^/:]+)(?:/(?P<file>.+)|:(?P<label>[\w.-]+))?")
+# What the names of projectors, importance matrices and drafters contain.
+_NOT_MODELS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
+_DEFAULT_LABELS = ("Q4_K_M", "Q8_0")
 
 
-def local_path(model: str | PathLike[str]) -> Path:
-    """The model's file on this machine. A hub address is downloaded to huggingface_hub's cache first."""
-    if not (isinstance(model, str) and model.startswith(SCHEME)):
-        if isinstance(model, str) and (meant := _LINK.match(model) or _BARE.match(model)) and not Path(model).exists():
-            raise GgmlcError(
-                f"There is no file {quoted(model, 300)}.",
-                f"For a model on the Hugging Face hub, write {quoted(SCHEME + meant[1] + (meant[2] or ''), 300)}.",
-            )
-        return Path(model)
+def download(model: str) -> Path:
+    """The model's file in huggingface_hub's cache."""
     if not (address := _ADDRESS.fullmatch(model)):
         raise GgmlcError(
             f"{quoted(model)} names no file.", "Write hf://owner/repo/file.gguf, or hf://owner/repo:Q4_K_M."
@@ -31,7 +24,7 @@ def local_path(model: str | PathLike[str]) -> Path:
 
     repository = address["repository"]
     try:
-        file = address["file"] or _choose(repository, address["quantisation"])
+        file = address["file"] or _choose(repository, address["label"])
         parts = [hf_hub_download(repository, name) for name in part_names(file)]
     except GgmlcError:
         raise
@@ -44,18 +37,58 @@ def local_path(model: str | PathLike[str]) -> Path:
     return Path(parts[0])
 
 
-def _choose(repository: str, quantisation: str | None) -> str:
+def _choose(repository: str, label: str | None) -> str:
     from huggingface_hub import list_repo_files
 
-    files = [name for name in list_repo_files(repository) if name.endswith(".gguf") and "mmproj" not in name.lower()]
-    models = sorted({part_names(name)[0] for name in files})
-    ending = re.compile(rf"(^|[-._/]){re.escape(quantisation or '')}$", re.IGNORECASE)
-    matching = [name for name in models if quantisation is None or ending.search(model_stem(name))]
-    if len(matching) == 1:
+    try:
+        models = _models(list_repo_files(repository))
+    except Exception:  # as without a connection
+        if len(cached := _matching(_models(_cached_files(repository)), label)) != 1:
+            raise
+        return cached[0]
+    if len(matching := _matching(models, label)) == 1:
         return matching[0]
     raise GgmlcError(
-        f"{quoted(repository)} has {len(matching) or 'no'} GGUF files{f' of {quantisation}' if quantisation else ''}.",
+        f"{quoted(repository)} has {len(matching) or 'no'} GGUF models{f' of {label}' if label else ''}.",
         f"Name one as hf://owner/repo/FILE: {', '.join(map(quoted, matching or models))}."
         if models
         else "Choose a repository of GGUF files; their names often end in -GGUF.",
     )
+
+
+def _cached_files(repository: str) -> list[str]:
+    from huggingface_hub import CacheNotFound, scan_cache_dir
+
+    try:
+        repositories = scan_cache_dir().repos
+    except CacheNotFound:
+        return []
+    revisions = (
+        each.refs.get("main") for each in repositories if (each.repo_type, each.repo_id) == ("model", repository)
+    )
+    return [
+        file.file_path.relative_to(revision.snapshot_path).as_posix()
+        for revision in filter(None, revisions)
+        for file in revision.files
+    ]
+
+
+def _models(files: Iterable[str]) -> list[str]:
+    """The first part of each model. Of one that is published both whole and split, the whole file."""
+    by_stem: dict[tuple[str, bool], str] = {}
+    for file in sorted(files):
+        name = PurePosixPath(file).name
+        if name.endswith(".gguf") and not any(mark in name for mark in _NOT_MODELS) and "mmproj" not in name.lower():
+            first = part_names(file)[0]
+            by_stem[model_stem(file), model_stem(file) + ".gguf" == file] = first
+    whole = {PurePosixPath(stem).name for stem, is_whole in by_stem if is_whole}
+    return [file for (stem, is_whole), file in by_stem.items() if is_whole or PurePosixPath(stem).name not in whole]
+
+
+def _matching(models: list[str], label: str | None) -> list[str]:
+    """Those with the label as a whole word of their names. A plain one wins over its variants, such as UD-Q4_K_M."""
+    if label is None:
+        return next(filter(None, (_matching(models, default) for default in _DEFAULT_LABELS)), models)
+    word = re.compile(rf"(^|[-._/]){re.escape(label)}([-./]|$)", re.IGNORECASE)
+    words = {name: set(re.split(r"[-./]", model_stem(name))) for name in models if word.search(model_stem(name))}
+    return [name for name, own in words.items() if not any(other < own for other in words.values())]

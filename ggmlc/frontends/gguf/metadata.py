@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -24,7 +23,6 @@ class Metadata:
         self.values = values
         self.prefix = prefix
         self._read: set[str] = set()
-        self._ignored: set[str] = set()
 
     def under(self, prefix: str) -> "Metadata":
         return Metadata(self.values, f"{self.prefix}{prefix}.")
@@ -32,14 +30,9 @@ class Metadata:
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self.values
 
-    def ignore(self, *patterns: str) -> None:
-        """Declare that these keys do not affect the model. A pattern may contain `*`."""
-        self._ignored.update(patterns)
-
     def unread(self) -> list[str]:
-        """The keys that were neither read nor ignored."""
         keys = (key.removeprefix(self.prefix) for key in self.values if key.startswith(self.prefix))
-        return [key for key in keys if key not in self._read and not any(fnmatchcase(key, p) for p in self._ignored)]
+        return [key for key in keys if key not in self._read]
 
     def get(self, key: str) -> Value | None:
         self._read.add(key)

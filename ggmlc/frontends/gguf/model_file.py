@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from xxhash import xxh3_128
 
@@ -15,6 +17,19 @@ _PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTA
 _SAMPLE_SIZE = 4096
 
 
+class Bundle(NamedTuple):
+    """What a store of models keeps beside a GGUF file."""
+
+    name: str
+    adapter: Path | None
+    system_prompt: str
+    template: str  # in Go's template language
+    has_renderer: bool  # Ollama formats its chats in code, and not by the template
+    sampling: Mapping[str, float]  # by the names that generation_config.json has
+    stop_texts: Sequence[str]
+    context: int | None
+
+
 @dataclass(frozen=True)
 class ModelFile:
     paths: tuple[Path, ...]
@@ -23,10 +38,16 @@ class ModelFile:
     tensors: dict[str, TensorInfo]
     _header_digests: tuple[str, ...]
     _stamps: tuple[tuple[int, int, int], ...]
+    bundle: Bundle | None = None
+
+    @property
+    def label(self) -> str:
+        """Its name in its store, or else that of its first file."""
+        return self.bundle.name if self.bundle else self.paths[0].name
 
     @property
     def name(self) -> str:
-        return quoted(self.paths[0].name)
+        return quoted(self.label)
 
     @property
     def size(self) -> int:
@@ -55,7 +76,7 @@ def open_model(path: Path) -> ModelFile:
         raise GgmlcError(f"There is no file {quoted(str(path), 300)}.", "Check the path.")
     stamps = {path: _stamp(path)}
     headers = {path: read_header(path)}
-    paths = _part_paths(path, headers[path].metadata)
+    paths = _part_paths(path, headers[path])
     for part in paths:
         if part not in headers:
             stamps[part], headers[part] = _stamp(part), read_header(part)
@@ -94,10 +115,17 @@ def _stamp(path: Path) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
-def _part_paths(path: Path, metadata: Metadata) -> list[Path]:
-    count = metadata.integer("split.count", 1)
+def _part_paths(path: Path, header: Header) -> list[Path]:
+    count = header.metadata.integer("split.count", 1)
     if count <= 1:
         return [path]
+    with path.open("rb") as file:
+        file.seek(header.end)
+        if b"GGUF" in file.read(_SAMPLE_SIZE):
+            raise GgmlcError(
+                f"{quoted(path.name)} is the {count} parts of a model joined end to end, which is not a GGUF file.",
+                "Give the first of the separate parts, or merge them with `llama-gguf-split --merge`.",
+            )
     paths = [path.with_name(name) for name in part_names(path.name)]
     if len(paths) != count or path not in paths:
         raise GgmlcError(

@@ -1,5 +1,6 @@
 """Takes a file's tensors by name and expected shape, and notices any that nothing took."""
 
+import fnmatch
 import math
 from collections.abc import Iterable
 
@@ -15,9 +16,17 @@ class Tensors:
     def __init__(self, file: ModelFile) -> None:
         self.file = file
         self._taken: dict[str, StoredWeight | None] = {}
+        self._hidden: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
-        return name in self.file.tensors
+        return name in self.file.tensors and name not in self._hidden
+
+    def hide(self, pattern: str) -> list[str]:
+        """From now on, the file seems to lack the tensors that match. Returns their names."""
+        names = fnmatch.filter(self.file.tensors, pattern)
+        self._hidden.update(names)
+        self.skip(names)
+        return names
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:

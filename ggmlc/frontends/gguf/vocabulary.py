@@ -96,6 +96,11 @@ class _Tokens:
             raise self._keys.invalid(key, f"below {len(ids):,}, the number of tokens")
         return token
 
+    def listed(self, key: str) -> list[int]:
+        """Ollama's files may give a role to several tokens."""
+        ids = self._keys.array(key).tolist() if key in self._keys else []
+        return [token for token in ids if type(token) is int and 0 <= token < len(self.texts)]
+
     def claim(self, role: str, spellings: str) -> int | None:
         """The token that has this role. If the file names none, a token with a usual text becomes a control token."""
         for name in (role, _OLD_INFILL_ROLES.get(role, role)):
@@ -130,7 +135,7 @@ def _settle_stop_tokens(tokens: _Tokens, eos: int | None) -> tuple[int, ...]:
     spelt = tokens.spelt
     for role, spellings in _INFILL_STARTS.items():
         tokens.claim(role, spellings)
-    stops = {eos, tokens.role("eot"), tokens.role("eom"), *spelt(_TURN_ENDS)}
+    stops = {eos, tokens.role("eot"), tokens.role("eom"), *tokens.listed("eos_token_ids"), *spelt(_TURN_ENDS)}
     stops.update(tokens.claim(role, spellings) for role, spellings in _INFILL_ENDS.items())
     tokens.kinds[spelt(_TURN_ENDS)] = Kind.CONTROL
     tokens.kinds[spelt(_CHANNEL_MARKERS)] = Kind.MARKER

@@ -21,8 +21,7 @@ class Config(Struct, frozen=True):
     def read(cls, architecture: str, keys: Metadata) -> "Config":
         width, blocks = keys.size("embedding_length"), keys.size("block_count", most=MAX_LAYERS)
         layers = blocks - keys.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
-        if not (experts := keys.size("expert_count", 0, least=0)):
-            keys.ignore("expert_*")  # converters write them for some dense models too
+        experts = keys.size("expert_count", 0, least=0)
         return cls(architecture, keys, width, layers, keys.size("context_length"), experts, range(layers, blocks))
 
     def per_layer(self, key: str, default: int | None = None, *, least: int = 1) -> list[int]:

@@ -7,33 +7,42 @@ from msgspec import Struct
 
 from ggmlc.frontends.gguf.metadata import Metadata
 from ggmlc.frontends.models.blocks.norms import RmsNorm
+from ggmlc.frontends.models.blocks.wiring import Chain
 from ggmlc.frontends.models.projections import Projection
 from ggmlc.frontends.models.tracer import Block, Scope, Tracer
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.ir.program import MAIN, Program, Task
-from ggmlc.support.errors import UnsupportedModelError
+from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.weights.views import Dense
 
-_IMAGE_KEYS = ("n_deepstack_layers", "deepstack_mapping")  # the layers in which a vision model adds image features
+# Scales for a KV cache of 8-bit floats, which cancel out, and the heads with which a model also embeds or ranks.
+_NOT_FOR_LOGITS = ("*.k_scale", "*.v_scale", "cls.output.*", "dense_2.*")
 _SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
 class Decoder(Struct, frozen=True):
     layers: Sequence[Block]
     embedding_scale: float = 1.0
+    after_embedding: Block = Chain()
     final_norm: Block = RmsNorm("output_norm")
     logit_scale: float = 1.0
     logit_cap: float | None = None
     stream_divisor: int = 1  # a power of two that brings a residual stream known to be huge within float16
-    unused_keys: Sequence[str] = ()  # converters write them, and llama.cpp's graph does not depend on them
+    unused_tensors: Sequence[str] = ()  # patterns of those that llama.cpp loads for the architecture, and never uses
 
     def trace(self, tracer: Tracer) -> Program:
-        tracer.config.keys.ignore(*self.unused_keys, *_IMAGE_KEYS)
+        for pattern in _NOT_FOR_LOGITS:
+            tracer.tensors.hide(pattern)
+        if unused := [name for pattern in self.unused_tensors for name in tracer.tensors.hide(pattern)]:
+            more = f" and {len(unused) - 1} more" if unused[1:] else ""
+            tracer.notes.append(
+                f"As in llama.cpp, this architecture does not use the file's {quoted(unused[0])}{more}."
+            )
         vocabulary = tracer.tensors.shape("token_embd.weight")[0]
         x = tracer.projections.embedding("token_embd", tracer.ids, vocabulary, tracer.config.width)
-        x = tracer.embedded = ops.scaled(x, self.embedding_scale)
+        x = tracer.embedded = self.after_embedding(Scope(tracer), ops.scaled(x, self.embedding_scale))
         layers = tuple(x := layer(Scope(tracer, index), x) for index, layer in enumerate(self.layers))
 
         logits = ops.scaled(_output_layer(tracer, vocabulary)(self.final_norm(Scope(tracer), x)), self.logit_scale)

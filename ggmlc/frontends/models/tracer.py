@@ -11,7 +11,7 @@ from ggmlc.frontends.models.projections import Adapter, Projection, Projections
 from ggmlc.ir import ops
 from ggmlc.ir.graph import IDS, POSITIONS, PRESENT
 from ggmlc.ir.node import Op
-from ggmlc.ir.state import State
+from ggmlc.ir.state import RecurrentState, State
 from ggmlc.ir.types import BATCH, PAST, TOKENS, Kind, TensorType
 from ggmlc.support.once import Once
 
@@ -35,6 +35,11 @@ class Tracer:
     def count(self, kind: type[State]) -> int:
         return sum(isinstance(state, kind) for state in self.states)
 
+    def recurrent_input(self, kind: str, *shape: int) -> ops.Input:
+        """The next state of its kind. Runtimes expect each kind to be numbered without gaps."""
+        number = sum(state.suffix.startswith(f"{kind}.") for state in self.states)
+        return RecurrentState.past(f"{kind}.{number}", *shape)
+
 
 class Scope(Struct, frozen=True):
     """Where a block stands: in a layer, or outside all layers. Tensor names are relative to it."""
@@ -52,13 +57,18 @@ class Scope(Struct, frozen=True):
 
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         """This layer's value of a key that may hold a value for each layer."""
-        return self.config.per_layer(key, default, least=least)[self.layer or 0]
+        if (size := self.config.per_layer(key, default, least=0)[self.layer or 0]) < least:
+            raise self.keys.invalid(key, f"at least {least}")
+        return size
 
     def name(self, tensor: str) -> str:
         return tensor if self.layer is None else f"blk.{self.layer}.{tensor}"
 
     def has(self, tensor: str) -> bool:
         return self.name(tensor) in self.tracer.tensors
+
+    def skip(self, *tensors: str) -> None:
+        self.tracer.tensors.skip(map(self.name, tensors))
 
     def shape(self, tensor: str) -> tuple[int, ...]:
         return self.tracer.tensors.shape(self.name(tensor))

@@ -4,9 +4,12 @@ from ggmlc.ir.ops.arithmetic import (
     Add,
     Binary,
     Clamp,
+    Divide,
     Gelu,
+    LayerNorm,
     MatMul,
     Multiply,
+    Norm,
     RmsNorm,
     Sigmoid,
     Silu,
@@ -30,7 +33,7 @@ from ggmlc.ir.ops.attention import (
     Rotary,
     RotaryTable,
 )
-from ggmlc.ir.ops.recurrent import CausalConvolution, DeltaRule, RealTokens
+from ggmlc.ir.ops.recurrent import CausalConvolution, DeltaRule, RealTokens, SelectiveScan
 from ggmlc.ir.ops.tensor import Concat, Constant, Input, Reshape, Scalar, Slice, Take, Transpose, Unsqueeze
 from ggmlc.ir.ops.weighted import Embedding, ExpertLinear, Linear
 
@@ -46,13 +49,16 @@ __all__ = [
     "Concat",
     "Constant",
     "DeltaRule",
+    "Divide",
     "Embedding",
     "ExpertLinear",
     "Gelu",
     "Input",
+    "LayerNorm",
     "Linear",
     "MatMul",
     "Multiply",
+    "Norm",
     "PositionFunction",
     "QueryTemperature",
     "RealTokens",
@@ -61,6 +67,7 @@ __all__ = [
     "Rotary",
     "RotaryTable",
     "Scalar",
+    "SelectiveScan",
     "Sigmoid",
     "Silu",
     "Slice",

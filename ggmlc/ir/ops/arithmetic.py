@@ -34,6 +34,11 @@ class Multiply(Binary):
         return np.asarray(value(self.left) * value(self.right))
 
 
+class Divide(Binary):
+    def evaluate(self, value: Values) -> Array:
+        return np.asarray(value(self.left) / value(self.right))
+
+
 def scaled(x: Op, factor: float) -> Op:
     return x if factor == 1 else Multiply(x, Scalar(factor))
 
@@ -164,7 +169,7 @@ class MatMul(Op):
         return np.asarray(value(self.left) @ (right.swapaxes(-1, -2) if self.transposed else right))
 
 
-class RmsNorm(Op):
+class Norm(Op):
     """Over the last axis. It is one op, because its squares would overflow float16 if they were stored."""
 
     x: Op
@@ -176,5 +181,20 @@ class RmsNorm(Op):
         return self.x.type
 
     def evaluate(self, value: Values) -> Array:
-        x = value(self.x)
+        x = self.centred(value(self.x))
         return np.asarray(x / np.sqrt(np.square(x).mean(-1, keepdims=True) + self.epsilon) * value(self.gain))
+
+    @abstractmethod
+    def centred(self, x: Array) -> Array: ...
+
+
+class RmsNorm(Norm):
+    def centred(self, x: Array) -> Array:
+        return x
+
+
+class LayerNorm(Norm):
+    """Without a bias."""
+
+    def centred(self, x: Array) -> Array:
+        return np.asarray(x - x.mean(-1, keepdims=True))

@@ -78,3 +78,34 @@ class DeltaRule(MultiOp):
             state = state + key.swapaxes(2, 3) * correction
             outputs.append((queries[:, token, :, None] @ state)[:, :, 0])
         return np.stack(outputs, 1) / math.sqrt(self.values.width), state
+
+
+class SelectiveScan(MultiOp):
+    """Mamba 2's recurrence. The results are the outputs and the next state.
+
+    For each token it decays the state, adds the outer product of the value and the key, and queries it.
+    """
+
+    state: Op  # [batch, heads, value size, key size]
+    queries: Op  # [batch, tokens, groups, key size], as are keys; each group serves a run of neighbouring heads
+    keys: Op
+    values: Op  # [batch, tokens, heads, value size]
+    log_decay: Op  # [batch, tokens, heads]
+
+    def infer_results(self) -> tuple[TensorType, ...]:
+        require(self.values.rank == 4 and self.queries.type == self.keys.type, "heads differ")
+        batch, tokens, heads, size = self.values.shape
+        require(
+            self.keys.shape[:2] == (batch, tokens) and self.values.size(2) % self.keys.size(2) == 0, "groups differ"
+        )
+        require(self.log_decay.shape == (batch, tokens, heads), "needs a decay for each head")
+        require(self.state.shape == (batch, heads, size, self.keys.width), "the state does not fit")
+        return self.values.type, self.state.type
+
+    def evaluate_results(self, value: Values) -> tuple[Array, ...]:
+        queries, keys = (value(x).repeat(self.values.size(2) // x.size(2), axis=2) for x in (self.queries, self.keys))
+        state, values, decays, outputs = value(self.state), value(self.values), np.exp(value(self.log_decay)), []
+        for token in range(values.shape[1]):
+            state = state * decays[:, token, :, None, None] + values[:, token, :, :, None] * keys[:, token, :, None]
+            outputs.append((state @ queries[:, token, :, :, None])[..., 0])
+        return np.stack(outputs, 1), state

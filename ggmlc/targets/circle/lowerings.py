@@ -109,5 +109,6 @@ TABLE.decomposed(ops.Attention, "BATCH_MATMUL, SOFTMAX", decompose.attention, NO
 TABLE.removed([ops.RotaryTable, ops.QueryTemperature], "GATHER from a table of positions")
 TABLE.removed([ops.CausalMask], "an input that the host fills")
 
+TABLE.decomposed(ops.LayerNorm, "SUM, SUB, RMS_NORM", decompose.layer_norm)
 TABLE.unsupported(MIXTURE_OPS, "it has no mixtures of experts")
 TABLE.unsupported(RECURRENT_OPS, "it has no recurrent layers")

@@ -18,7 +18,7 @@ def unshare_gains(graph: Graph) -> Graph:
     taken: set[Op] = set()
 
     def rule(op: Op) -> Op:
-        if not isinstance(op, ops.RmsNorm) or not isinstance(gain := op.gain, ops.Constant):
+        if not isinstance(op, ops.Norm) or not isinstance(gain := op.gain, ops.Constant):
             return op
         if gain not in taken:
             taken.add(gain)

@@ -50,6 +50,7 @@ def common_table(target: str) -> Table:
     table.decomposed(ops.SoftCap, "Mul, Tanh", decompose.soft_cap)
     table.decomposed(ops.Silu, "Sigmoid, Mul", decompose.silu)
     table.decomposed(ops.Gelu, "Sigmoid, Mul, Add", decompose.gelu)  # Hexagon's own Gelu is markedly less exact
+    table.decomposed(ops.LayerNorm, "ReduceSum, Sub and the RMS norm", decompose.layer_norm)
     table.decomposed(ops.Rotary, "Slice, Concat, Mul, Add", decompose.rotary)
     table.decomposed(ops.Attention, "MatMul, Softmax", decompose.attention, NO_SINKS)
     table.removed([ops.RotaryTable, ops.QueryTemperature], "Gather from a table of positions")

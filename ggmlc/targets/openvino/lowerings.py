@@ -18,7 +18,7 @@ def _direct(op: type[Op], kind: str, opset: int, **attributes: str) -> None:
     TABLE.native(op, kind)(lambda net, node: net.op(kind, opset, *net.operands(node), **attributes))
 
 
-for _binary in (ops.Add, ops.Subtract, ops.Multiply):
+for _binary in (ops.Add, ops.Subtract, ops.Multiply, ops.Divide):
     _direct(_binary, _binary.__name__, 1, auto_broadcast="numpy")
 for _unary in (ops.Tanh, ops.Sigmoid):
     _direct(_unary, _unary.__name__, 1)
@@ -66,6 +66,7 @@ TABLE.decomposed(ops.Attention, "MatMul, Tanh, Softmax", decompose.attention, NO
 TABLE.native(ops.RealTokens, "Slice")(recurrent.real_tokens)
 TABLE.native(ops.CausalConvolution, "GroupConvolution")(recurrent.convolution)
 TABLE.native(ops.DeltaRule, "Loop (fused by the plugin)")(recurrent.delta_rule)
+TABLE.native(ops.SelectiveScan, "Loop")(recurrent.selective_scan)
 
 
 @TABLE.native(ops.SoftCap, "Divide, Tanh, Multiply")
@@ -83,6 +84,14 @@ def _rms_norm(net: Builder, op: ops.RmsNorm) -> Port:
     root = net.op("Sqrt", 1, net.binary("Add", mean, net.floats(op.epsilon, op.rank)))
     normed = net.binary("Multiply", x, net.binary("Divide", net.floats(1, op.rank), root))
     return net.binary("Multiply", net[op.gain], normed)
+
+
+@TABLE.native(ops.LayerNorm, "MVN, Multiply")
+def _layer_norm(net: Builder, op: ops.LayerNorm) -> Port:
+    normed = net.op(
+        "MVN", 6, net[op.x], net.ints([-1]), normalize_variance=True, eps=op.epsilon, eps_mode="INSIDE_SQRT"
+    )
+    return net.binary("Multiply", normed, net[op.gain])
 
 
 @TABLE.native(ops.ExpertLinear, "GroupedMatMul")

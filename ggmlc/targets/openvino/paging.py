@@ -34,7 +34,7 @@ def forbid_paging(graph: Graph, slots: int | None = None) -> Graph:
     if not graph.states:
         return graph
     # It goes after the last layer, so that the layers stay identical. NPUW fails to partition some that are not.
-    last = next(node for node in reversed(graph.nodes) if isinstance(node, ops.RmsNorm))
+    last = next(node for node in reversed(graph.nodes) if isinstance(node, ops.Norm))
     unpaged = replace(last, x=Unpaged(last.x, graph.inputs[PRESENT], slots))
     return graph.rewritten(lambda node: unpaged if node is last else node)
 

@@ -2,6 +2,7 @@
 
 from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
+from ggmlc.ir.node import Op
 from ggmlc.targets.openvino.builder import Builder
 
 _HEADS_FIRST = (0, 2, 1, 3)
@@ -88,3 +89,43 @@ def delta_rule(net: Builder, op: ops.DeltaRule) -> tuple[Port, Port]:
     ]
     answers, final_state = net.loop(net.length(values, 2), body, inputs, back=(state, outputs))
     return net.transpose(answers, _HEADS_FIRST), final_state
+
+
+def selective_scan(net: Builder, op: ops.SelectiveScan) -> tuple[Port, Port]:
+    """The outer product is made inside the loop. For a whole prompt at once, it would take gigabytes."""
+    heads, size, groups, key_size = op.values.size(2), op.values.width, op.keys.size(2), op.keys.width
+
+    def for_each_head(x: Op) -> Port:
+        return net.gather(net[x], net.ints([head // (heads // groups) for head in range(heads)]), axis=2)
+
+    body = Builder("scan_step", net.data)
+    step = body.parameter("step", "i64", [])
+    query, key = (body.parameter(name, "f32", [None, 1, heads, key_size]) for name in ("query", "key"))
+    value, decay = (
+        body.parameter("value", "f32", [None, 1, heads, size]),
+        body.parameter("decay", "f32", [None, 1, heads]),
+    )
+    state = body.parameter("state", "f32", [None, heads, size, key_size])
+    outputs = body.parameter("outputs", "f32", [None, None, heads, size])
+
+    def shaped(x: Port, rows: int, columns: int) -> Port:
+        return body.reshape(x, [0, heads, rows, columns])
+
+    written = body.binary("Multiply", shaped(value, size, 1), shaped(key, 1, key_size))
+    updated = body.binary("Add", body.binary("Multiply", state, shaped(decay, 1, 1)), written)
+    answer = body.unsqueeze(body.sum(body.binary("Multiply", updated, shaped(query, 1, key_size)), -1), 1)
+    body.result("go_on", body.constant(True))
+    body.result("next_state", updated)
+    body.result("next_outputs", body.op("ScatterUpdate", 3, outputs, body.unsqueeze(step, 0), answer, body.ints(1)))
+
+    values = net[op.values]
+    inputs: list[tuple[Port, Port, int | None]] = [
+        (for_each_head(op.queries), query, 1),
+        (for_each_head(op.keys), key, 1),
+        (values, value, 1),
+        (net.op("Exp", 1, net[op.log_decay]), decay, 1),
+        (net[op.state], state, None),
+        (net.broadcast(net.floats(0), net.shape(values)), outputs, None),
+    ]
+    answers, final_state = net.loop(net.length(values, 1), body, inputs, back=(state, outputs))
+    return answers, final_state

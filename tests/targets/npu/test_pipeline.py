@@ -10,7 +10,7 @@ from ggmlc.support.errors import GgmlcError
 from ggmlc.support.openvino_library import genai, ov
 from ggmlc.targets.openvino.session import PRECISE_CPU, OpenVinoRunner, read_model
 from tests.helpers import smollm2 as real
-from tests.helpers.cases import ARCHITECTURES, CASES, LLAMA, TOKENS, TOLERANCE, recorded, relative_error
+from tests.helpers.cases import ARCHITECTURES, CASES, EVERY_CASE, LLAMA, TOKENS, TOLERANCE, recorded, relative_error
 from tests.helpers.tiny import VOCABULARY, Tensor, Type, decoder, seeded
 from tests.targets.npu.helpers import deepened, generated, read_config
 
@@ -33,7 +33,9 @@ def assert_likeliest(model, prompt):
     return tokens
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in EVERY_CASE]
+)
 def test_logits_are_llama_cpps(name, compiled):
     model = ggmlc.load(compiled(name, prompt_limit=64, prefill_chunk=8))
     after_chunks = model.logits(TOKENS, steps=[PROMPT, len(TOKENS) - PROMPT])

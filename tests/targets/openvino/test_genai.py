@@ -42,6 +42,13 @@ def test_a_padded_batch(exported, name, backend):
     assert_continues_a_padded_batch(exported(name), **choice)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", cases.OTHERS)
+def test_every_other_architecture_under_genais_own_choice_of_backend(exported, name):
+    assert cases.relative_error(ggmlc.load(exported(name)).logits(cases.TOKENS), cases.recorded(name)) < cases.TOLERANCE
+    assert_continues_a_padded_batch(exported(name))
+
+
 @pytest.mark.parametrize("name", ["Q4_K", "gemma3", "qwen35"])
 @pytest.mark.parametrize("target", ["gpu", "npu"])
 def test_another_devices_folder_on_the_cpu(case_file, tmp_path, target, name):

@@ -2,12 +2,13 @@
 
 import math
 
-from ggmlc.frontends.models.blocks.attention import WINDOW_KEYS, Attention, QKNorm, sliding_windows
-from ggmlc.frontends.models.blocks.experts import Experts, normed_router
+from ggmlc.frontends.models.blocks.attention import Attention, QKNorm, sliding_windows
+from ggmlc.frontends.models.blocks.experts import Experts
 from ggmlc.frontends.models.blocks.feed_forward import FeedForward, geglu
 from ggmlc.frontends.models.blocks.layer_embedding import LayerEmbedding
 from ggmlc.frontends.models.blocks.norms import RmsNorm
 from ggmlc.frontends.models.blocks.rotary import Rotary, WindowRotary
+from ggmlc.frontends.models.blocks.routing import Router, normed_scores
 from ggmlc.frontends.models.blocks.wiring import Chain, LearnedScale, Parallel, Residual
 from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.models.decoder import Decoder
@@ -20,7 +21,7 @@ _LOCAL_ROTARY = WindowRotary(base=10_000.0, scaled=False)
 
 def gemma(config: Config) -> Decoder:
     layers = [pre_norm(Attention(), FeedForward(geglu))] * config.layers
-    return Decoder(layers, embedding_scale=math.sqrt(config.width), unused_keys=WINDOW_KEYS)
+    return Decoder(layers, embedding_scale=math.sqrt(config.width))
 
 
 def gemma2(config: Config) -> Decoder:
@@ -88,7 +89,7 @@ def _dense_and_experts(scope: Scope, x: Op) -> Op:
     dense = Chain(RmsNorm("ffn_norm"), FeedForward(geglu))
     if not scope.has("ffn_gate_inp.weight"):
         return dense(scope, x)
-    experts = Experts(geglu, normed_router, input_norm=RmsNorm("pre_ffw_norm_2"))
+    experts = Experts(Router(scores=normed_scores), geglu, input_norm=RmsNorm("pre_ffw_norm_2"))
     return Parallel(Chain(dense, RmsNorm("post_ffw_norm_1")), Chain(experts, RmsNorm("post_ffw_norm_2")))(scope, x)
 
 

@@ -15,6 +15,6 @@ def gpt_oss(config: Config) -> Decoder:
 
     def layer(window: int | None) -> Block:
         attention = Attention(WindowRotary() if window else Rotary(), window, sinks=True)
-        return pre_norm(attention, Experts(clamped_swiglu), "post_attention_norm")
+        return pre_norm(attention, Experts(gating=clamped_swiglu), "post_attention_norm")
 
     return Decoder([layer(window) for window in sliding_windows(config, period=2)])

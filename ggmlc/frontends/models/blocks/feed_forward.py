@@ -1,4 +1,4 @@
-"""The gated feed-forward block."""
+"""Feed-forward blocks, with a gate or without."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,13 @@ from ggmlc.ir.node import Op
 Gating = Callable[[Op, Op], Op]  # joins the outputs of the gate projection and the up projection
 
 _GATE_LIMIT, _GATE_SLOPE = 7.0, 1.702
-_LOWEST_FLOAT16 = -65504.0
+_LARGEST_FLOAT16 = 65504.0
+
+
+class Ungated(Struct, frozen=True):
+    """In place of a `Gating`, for a block that has no gate projection."""
+
+    activation: Callable[[Op], Op]
 
 
 def swiglu(gate: Op, up: Op) -> Op:
@@ -23,22 +29,31 @@ def geglu(gate: Op, up: Op) -> Op:
 
 
 def clamped_swiglu(gate: Op, up: Op) -> Op:
-    gate, up = ops.Clamp(gate, _LOWEST_FLOAT16, _GATE_LIMIT), ops.Clamp(up, -_GATE_LIMIT, _GATE_LIMIT)
+    gate, up = ops.Clamp(gate, -_LARGEST_FLOAT16, _GATE_LIMIT), ops.Clamp(up, -_GATE_LIMIT, _GATE_LIMIT)
     return ops.Multiply(ops.Multiply(gate, ops.Sigmoid(ops.scaled(gate, _GATE_SLOPE))), ops.Add(up, ops.Scalar(1.0)))
 
 
+def _squared_relu(x: Op) -> Op:
+    positive = ops.Clamp(x, 0.0, _LARGEST_FLOAT16)
+    return ops.Multiply(positive, positive)
+
+
+GELU, SQUARED_RELU = Ungated(ops.Gelu), Ungated(_squared_relu)
+
+
 class FeedForward(Struct, frozen=True):
-    gating: Gating = swiglu
+    gating: Gating | Ungated = swiglu
+    suffix: str = ""  # of its tensors' names
 
     def __call__(self, scope: Scope, x: Op) -> Op:
-        return gated_mlp(scope, x, scope.size("feed_forward_length"), self.gating)
-
-
-def gated_mlp(scope: Scope, x: Op, hidden: int, gating: Gating, suffix: str = "") -> Op:
-    """A file may hold the gate and up projections in one tensor."""
-    gate_name, up_name = f"ffn_gate{suffix}", f"ffn_up{suffix}"
-    if scope.shape(f"{up_name}.weight")[0] == 2 * hidden and not scope.has(f"{gate_name}.weight"):
-        gate, up = scope.dense(up_name, 2 * hidden, x.width).split(gate=hidden, up=hidden)
-    else:
-        gate, up = scope.dense(gate_name, hidden, x.width), scope.dense(up_name, hidden, x.width)
-    return scope.dense(f"ffn_down{suffix}", x.width, hidden)(gating(gate(x), up(x)))
+        """Its size is that of its tensors, which some files' keys misstate. A file may fuse gate and up."""
+        gate_name, up_name, down_name = (f"ffn_{name}{self.suffix}" for name in ("gate", "up", "down"))
+        hidden = scope.shape(f"{down_name}.weight")[-1]
+        if isinstance(self.gating, Ungated):
+            inner = self.gating.activation(scope.dense(up_name, hidden, x.width)(x))
+        elif scope.shape(f"{up_name}.weight")[0] == 2 * hidden and not scope.has(f"{gate_name}.weight"):
+            gate, up = scope.dense(up_name, 2 * hidden, x.width).split(gate=hidden, up=hidden)
+            inner = self.gating(gate(x), up(x))
+        else:
+            inner = self.gating(*(scope.dense(name, hidden, x.width)(x) for name in (gate_name, up_name)))
+        return scope.dense(down_name, x.width, hidden)(inner)

@@ -7,7 +7,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ggmlc.frontends.gguf.metadata import Metadata
+from ggmlc.frontends.gguf.dialects import TUNED_YARN
+from ggmlc.frontends.gguf.metadata import MAX_SIZE, Metadata
 from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.models.tracer import Tracer
 from ggmlc.ir import ops
@@ -31,6 +32,7 @@ class Rotary(Struct, frozen=True):
     interleaved: bool = False  # it pairs neighbouring elements, instead of element i with element i + half
     axes: Axes | None = None
     tuned_yarn: bool = False  # llama.cpp reads YaRN's betas and log multiplier only for some architectures
+    alpha_scaled: bool = False  # likewise for the factor that raises the base
 
     def tables(self, tracer: Tracer, head_size: int) -> tuple[Op, Op]:
         """The cosines and the sines at the tokens' positions. Layers that rotate alike share them."""
@@ -46,6 +48,8 @@ class Rotary(Struct, frozen=True):
     def rotation(self, tracer: Tracer, head_size: int) -> tuple[Frequencies, float]:
         keys = tracer.config.keys
         span, base = _span(keys, "rope.dimension_count", head_size), _base(keys, "rope.freq_base", _DEFAULT_BASE)
+        if self.alpha_scaled and (alpha := keys.number("rope.scaling.alpha", 0.0)) > 1 and head_size > 2:
+            base *= alpha ** (head_size / (head_size - 2))
         stretch, gain = self.stretch(tracer.config, base, span)
         frequencies = _frequencies(base, span) / _divisors(tracer, span // 2) * stretch
         return frequencies * _moving_pairs(keys, self.axes, span // 2) if self.axes else frequencies, gain
@@ -53,7 +57,6 @@ class Rotary(Struct, frozen=True):
     def stretch(self, config: Config, base: float, span: int) -> tuple[Frequencies | float, float]:
         """What linear or YaRN scaling multiplies the frequencies by, and the gain."""
         keys = config.keys
-        keys.ignore("rope.scaling.finetuned", "rope.scaling.yarn_*")
         kind = keys.text("rope.scaling.type", "linear")
         if kind not in ("none", "linear", "yarn", "longrope"):
             raise UnsupportedModelError(f"The rotary scaling {quoted(kind)} is not supported.")
@@ -64,21 +67,23 @@ class Rotary(Struct, frozen=True):
         if kind != "yarn":
             return 1.0 if kind == "none" else 1 / factor, gain
 
-        def tuned(key: str, default: float) -> float:
-            value = keys.number(f"rope.scaling.{key}", default) if self.tuned_yarn else default
-            if value < 0 or (default and not value):
-                raise keys.invalid(f"rope.scaling.{key}", "positive")
-            return value
-
         def pair_that_turns(times: float) -> float:
             return span * math.log(trained / (times * 2 * math.pi)) / (2 * math.log(base))
 
         # YaRN keeps the pairs that turn often within the trained length, stretches the slow ones, and ramps between.
-        first = max(0, math.floor(pair_that_turns(tuned("yarn_beta_fast", 32.0))))
-        last = min(span - 1, math.ceil(pair_that_turns(tuned("yarn_beta_slow", 1.0))))
+        first = max(0, math.floor(pair_that_turns(self._tuned(keys, "yarn_beta_fast", 32.0))))
+        last = min(span - 1, math.ceil(pair_that_turns(self._tuned(keys, "yarn_beta_slow", 1.0))))
         ramp = ((np.arange(span // 2) - first) / max(0.001, last - first)).clip(0, 1)
-        growth = 0.1 * math.log(max(factor, 1.0))
-        return 1 - ramp + ramp / factor, gain * (1 + growth) / (1 + growth * tuned("yarn_log_multiplier", 0.0))
+        return 1 - ramp + ramp / factor, gain * self.yarn_gain(keys, growth=0.1 * math.log(max(factor, 1.0)))
+
+    def yarn_gain(self, keys: Metadata, growth: float) -> float:
+        return (1 + growth) / (1 + growth * self._tuned(keys, "yarn_log_multiplier", 0.0))
+
+    def _tuned(self, keys: Metadata, key: str, default: float) -> float:
+        value = keys.number(f"rope.scaling.{key}", default) if keys.flag(TUNED_YARN, self.tuned_yarn) else default
+        if value < 0 or (default and not value):
+            raise keys.invalid(f"rope.scaling.{key}", "positive")
+        return value
 
 
 class WindowRotary(Rotary, frozen=True):
@@ -94,6 +99,11 @@ class WindowRotary(Rotary, frozen=True):
         base = _base(keys, "rope.freq_base_swa", self.base or shared_base)
         stretch, gain = self.stretch(tracer.config, base, span)
         return (_frequencies(base, span) * stretch, gain) if self.scaled else (_frequencies(base, span), 1.0)
+
+
+def halves_order(span: int, size: int) -> NDArray[np.intp]:
+    """The order of a head's elements that puts each pair of neighbours in its first `span` half a span apart."""
+    return np.asarray(np.r_[0:span:2, 1:span:2, span:size])
 
 
 def original_context(config: Config) -> int:
@@ -150,8 +160,10 @@ def _longrope_factors(tracer: Tracer) -> str:
 
 def _moving_pairs(keys: Metadata, axes: Axes, pairs: int) -> NDArray[np.bool_]:
     """Text has its position on the first three axes and zero on the fourth, so the fourth's pairs do not rotate."""
+    if (order := keys.text("rope.section_order", "tyxz")) != "tyxz":
+        raise UnsupportedModelError(f"The order {quoted(order)} of rotary sections is not supported.")
     sections = keys.array("rope.dimension_sections")
-    if len(sections) != 4 or sections.dtype.kind == "f" or sections.min() < 0 or not 0 < sections.max() <= 2 * pairs:
+    if len(sections) != 4 or sections.dtype.kind == "f" or sections.min() < 0 or not 0 < sections.max() <= MAX_SIZE:
         raise keys.invalid("rope.dimension_sections", "four counts of rotary pairs")
     sections = sections.astype(np.int64)
     places = np.arange(pairs) % sections.sum()

@@ -33,6 +33,17 @@ class Parallel(Chain):
         return reduce(ops.Add, (block(scope, x) for block in self.blocks))
 
 
+class IfPresent(Struct, frozen=True):
+    """One block where the layer has a tensor, and another where it does not."""
+
+    tensor: str
+    block: Block
+    otherwise: Block = Chain()
+
+    def __call__(self, scope: Scope, x: Op) -> Op:
+        return (self.block if scope.has(self.tensor) else self.otherwise)(scope, x)
+
+
 class Scale(Struct, frozen=True):
     factor: float = 1.0
 

@@ -2,12 +2,9 @@
 
 from functools import cache
 
-import numpy as np
-
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
-from ggmlc.weights.views import Dense
 
 _EXPERTS_FIRST = (0, 2, 1, 3)
 
@@ -15,10 +12,7 @@ _EXPERTS_FIRST = (0, 2, 1, 3)
 def run_all_experts(graph: Graph) -> Graph:
     """Run every expert and keep the chosen ones' results, because the count of tokens for each expert varies."""
 
-    @cache
-    def one_hot(chosen: Op, count: int) -> Op:
-        identity = Dense("one_hot", count, count, lambda start, stop: np.eye(count, dtype=np.float32)[start:stop])
-        return ops.Embedding(chosen, identity)
+    one_hot = cache(ops.one_hot)
 
     def rule(op: Op) -> Op:
         if not isinstance(op, ops.ExpertLinear):

@@ -35,7 +35,7 @@ from ggmlc.ir.ops.attention import (
 )
 from ggmlc.ir.ops.recurrent import CausalConvolution, DeltaRule, RealTokens, SelectiveScan
 from ggmlc.ir.ops.tensor import Concat, Constant, Input, Reshape, Scalar, Slice, Take, Transpose, Unsqueeze
-from ggmlc.ir.ops.weighted import Embedding, ExpertLinear, Linear
+from ggmlc.ir.ops.weighted import Embedding, ExpertLinear, Linear, one_hot
 
 __all__ = [
     "MASKED",
@@ -82,5 +82,6 @@ __all__ = [
     "Transpose",
     "Unary",
     "Unsqueeze",
+    "one_hot",
     "scaled",
 ]

@@ -4,6 +4,7 @@ import numpy as np
 
 from ggmlc.ir.node import Array, Op, Values
 from ggmlc.ir.types import Kind, TensorType, require
+from ggmlc.weights.views import Dense
 from ggmlc.weights.weight import Weight
 
 
@@ -27,6 +28,11 @@ class Embedding(Op):
         distinct, places = np.unique(ids.ravel(), return_inverse=True)
         rows = np.concatenate([self.weight.floats(row, row + 1) for row in distinct.tolist()])
         return rows[places].reshape(*ids.shape, -1)
+
+
+def one_hot(indices: Op, count: int) -> Op:
+    identity = np.eye(count, dtype=np.float32)
+    return Embedding(indices, Dense("one_hot", count, count, lambda start, stop: identity[start:stop]))
 
 
 class Linear(Op):

@@ -57,10 +57,12 @@ class LatentAttention(Struct, frozen=True):
         latent = RmsNorm("attn_kv_a_norm")(scope, to_cache.outputs("latent", np.arange(rank))(x))
         position = ops.Rotary(by_head(to_cache.outputs("halves", rank + halves_order(span, span)), x, span), *tables)
         parts = heads_first(ops.Reshape(latent, 2, (1, rank))), position
-        # The values are the keys' latent part. Runtimes want a cache of each, and of one size.
-        all_keys, all_values = cached(scope, ops.Concat(parts, 3), ops.Concat(parts, 3))
+        # The values are the keys' latent part. Runtimes want a cache of each, of one size, and from different nodes.
+        all_keys, all_values = cached(scope, ops.Concat(parts, 3), ops.Concat(parts[::-1], 3))
         scale = self._score_gain(scope, span) ** 2 / math.sqrt(key_size)
-        mixed = ops.Slice(ops.Attention(queries, all_keys, all_values, causal_mask(scope, None), scale), 0, rank)
+        mixed = ops.Slice(
+            ops.Attention(queries, all_keys, all_values, causal_mask(scope, None), scale), span, span + rank
+        )
         y = ops.Reshape(heads_first(value_matrices(mixed)), 2, (-1,))
         return scope.dense("attn_output", x.width, y.width)(y)
 
@@ -82,7 +84,7 @@ class _PerHead(Struct, frozen=True):
     def __call__(self, x: Op) -> Op:
         floats = Dense.of(self.weight, Element.F16 if self.weight.form.group else Element.F32)
         stored = self.weight if self.weight.form.code is Element.F16 else floats
-        matrices = ops.Constant(stored, (1, self.heads, self.weight.rows // self.heads, self.weight.columns))
+        matrices = ops.Constant(stored, (self.heads, self.weight.rows // self.heads, self.weight.columns))
         return ops.MatMul(x, matrices, self.transposed)
 
 

@@ -3,7 +3,6 @@
 import math
 from enum import IntEnum
 
-import numpy as np
 from msgspec import Struct
 
 from ggmlc.frontends.gguf.metadata import Metadata
@@ -13,7 +12,6 @@ from ggmlc.frontends.models.tracer import Block, Scope
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.support.errors import UnsupportedModelError
-from ggmlc.weights.views import Dense
 
 _LEAST_SUM, _LARGEST_SUM = 2.0**-14, 65504.0
 _EXCLUDED = -1e4
@@ -88,7 +86,5 @@ def _in_best_groups(scope: Scope, preferences: Op) -> Op:
     grouped = ops.Reshape(preferences, 2, (groups, -1))
     group_scores = ops.Sum(ops.Take(grouped, ops.TopK(grouped, _BEST_OF_GROUP)), 3)
     best = ops.TopK(group_scores, keys.size("expert_group_used_count", most=groups))
-    members = np.eye(groups, dtype=np.float32).repeat(count // groups, axis=1)
-    table = Dense(scope.name("expert_groups"), groups, count, lambda start, stop: members[start:stop])
-    outside = ops.Subtract(ops.Scalar(1.0), ops.Sum(ops.Embedding(best, table), 2))
-    return ops.Add(preferences, ops.scaled(outside, _EXCLUDED))
+    outside = ops.Subtract(ops.Scalar(1.0), ops.Sum(ops.one_hot(best, groups), 2))
+    return ops.Reshape(ops.Add(grouped, ops.Reshape(ops.scaled(outside, _EXCLUDED), 3, (1,))), 2, (-1,))

@@ -91,8 +91,10 @@ def print_speeds(label, results):
 
 def npu():
     print_header("Llama 3.2 1B's shape", "Weights", *(f"{platform}: token, prompt" for platform in CHOSEN))
-    for kind, weights in [("Q4_K_M", "exact"), ("Q4_K_M", "int8"), ("Q4_K_M", "int4")]:
-        print_speeds(f"{kind}, `{weights}`", builds(model("1B", kind, VOCABULARY), weights=weights, **LIMITS))
+    for kind in ("Q4_0", "Q4_K_M", "Q8_0"):
+        print_speeds(f"{kind}, exact", builds(model("1B", kind, VOCABULARY), **LIMITS))
+    for weights in ("int8", "int4"):
+        print_speeds(f"`{weights}`", builds(model("1B", "Q4_K_M", VOCABULARY), weights=weights, **LIMITS))
     for group, label in [(-1, "per channel"), (128, "in groups of 128")]:
         print_speeds(f"optimum-intel, int4 {label}", peer_builds(group))
 
@@ -113,12 +115,13 @@ def npu_chunks():
 
 
 def npu_costs():
-    """The table of ggmlc/targets/openvino/npu/costs.py, from a model of one layer with a tiny vocabulary."""
+    """The table of ggmlc/targets/npu/costs.py, from a model of one layer with a tiny vocabulary."""
     width, _, heads, cached_heads, hidden, *_ = SHAPES["layer"]
     millions = (2 * width * (width + width // heads * cached_heads) + 3 * width * hidden) / 1e6
 
-    def microseconds(kind, weights="exact", slots=1152):
+    def microseconds(kind, weights="exact", group=None, slots=1152):
         options = {"weights": weights, "context": slots, "prompt_limit": 128}
+        options |= {} if weights == "exact" else {"group_size": group, "calibration": "none"}
         return [1000 * estimate.token_ms for _, estimate, *_ in builds(model("layer", kind, 512), **options)]
 
     layout.GROWTH_SHARE = 0  # so that each form stays as it is
@@ -126,7 +129,7 @@ def npu_costs():
     attention = [(more - less) / 3 for less, more in zip(short, long, strict=True)]
     print("_ATTENTION =", tuple(round(each / (width * 1152 / 1e6), 1) for each in attention), flush=True)
     forms = {"f16": ["F16"], "i8/row": ["F16", "int8"], "i8/32": ["Q8_0"], "i8/16": ["Q6_K"]}
-    forms |= {"i4/128": ["F16", "int4"], "i4/32": ["Q4_0"], "i4/16": ["Q3_K"]}
+    forms |= {"i4/row": ["F16", "int4"], "i4/128": ["F16", "int4", 128], "i4/32": ["Q4_0"], "i4/16": ["Q3_K"]}
     for form, source in forms.items():
         totals = short if form == "f16" else microseconds(*source)
         rates = (round((total - other) / millions, 1) for total, other in zip(totals, attention, strict=True))

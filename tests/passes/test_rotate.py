@@ -19,9 +19,10 @@ from tests.helpers.tiny import seeded
 
 NAMES = [*cases.ARCHITECTURES, *cases.ADAPTERS, "llama-tied-odd-heads", "llama-biases", "llama-output-scales"]
 # A norm follows their blocks, or reads the stream less its mean.
-STREAM_STAYS = {"gemma2", "gemma3", "gemma4", "gemma4-moe", "olmo2"}
-# They norm their values, or gate attention's output.
-VALUES_STAY = {"gemma4", "gemma4-moe", "qwen35", "qwen35-equal-heads"}
+STREAM_STAYS = {"gemma2", "gemma3", "gemma4", "gemma4-moe", "olmo2", "muse-glimmer", "lfm3"}
+STREAM_STAYS |= {"gpt2", "nemotron", "stablelm"}
+# They norm their values, gate each element of attention's output, or have no projection to values.
+VALUES_STAY = {"gemma4", "gemma4-moe", "qwen35", "qwen35-equal-heads", "muse-glimmer", "deepseek2-dense", "mamba2"}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -3,16 +3,16 @@
 import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
 import ggmlc
 from ggmlc.targets.ascend.reader import read_bundle
+from tests.helpers.tools import TOOLS
 from tests.targets.ascend.samples import om
 
 pytestmark = pytest.mark.slow
-PYTHON = Path(os.environ.get("GGMLC_TOOLS", Path.home() / ".cache/ggmlc-tools"), "mindspore/bin/python")
+PYTHON = TOOLS / "mindspore" / "bin" / "python"
 DUMP = "import sys, mindspore as ms; print(ms._c_expression.dump_func_graph(ms.load(sys.argv[1])))"
 
 

@@ -67,7 +67,7 @@ def test_the_lookup_holds_to_the_runtimes_ranks(case_file, shape, fits):
 
 @pytest.mark.parametrize("name", [*MIXTURES, *RECURRENT])
 def test_mixtures_and_recurrent_layers_are_refused_by_name(compiled, tmp_path, name):
-    with pytest.raises(UnsupportedModelError, match=r"ExpertLinear \(%" if name in MIXTURES else r"DeltaRule \(%"):
+    with pytest.raises(UnsupportedModelError, match=r"ExpertLinear \(%" if name in MIXTURES else r"RealTokens \(%"):
         compiled(name)
     assert not list(tmp_path.iterdir())
 

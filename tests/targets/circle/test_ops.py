@@ -18,7 +18,7 @@ from ggmlc.targets.circle.target import CircleTarget, lay_out
 from ggmlc.weights.formats import FORMATS
 from ggmlc.weights.weight import StoredWeight
 from tests.helpers.graphs import after, program_of
-from tests.helpers.tiny import Tensor, Type, seeded
+from tests.helpers.tiny import NewType, Tensor, Type, seeded
 from tests.targets.circle.helpers import needs_onert
 
 pytestmark = needs_onert
@@ -50,7 +50,7 @@ def run(child, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("number", FORMATS, ids=lambda number: FORMATS[number].name)
+@pytest.mark.parametrize("number", sorted(FORMATS.keys() - set(NewType)), ids=lambda number: FORMATS[number].name)
 def test_onert_sees_the_files_own_weights(run, number):
     blocks = Tensor((ROWS, COLUMNS), kind=Type(number)).data("weight")
     expected = gguf.dequantize(blocks, Type(number))

@@ -1,7 +1,6 @@
 """What the NPU tests share."""
 
 import json
-import os
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +11,9 @@ from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.folder import Artifact
 from ggmlc.targets.session import Sampling
 from tests.helpers.cases import CASES
+from tests.helpers.tools import TOOLS
 
-WINE_PYTHON = Path(os.environ.get("GGMLC_TOOLS") or Path.home() / ".cache" / "ggmlc-tools") / "wine" / "python"
+WINE_PYTHON = TOOLS / "wine" / "python"
 
 
 def deepened(name, layers, *kinds):

@@ -110,7 +110,7 @@ def test_codes_are_signed_without_a_zero_point_and_a_tied_embedding_is_stored_on
     assert sum(node.get_type_name() == "Subtract" for node in model.get_ordered_ops()) == 1  # the mask's
 
 
-@pytest.mark.parametrize("name", [name for name in cases.TYPES if name not in ("F32", "F16", "BF16", "mixed")])
+@pytest.mark.parametrize("name", sorted(cases.TYPES.keys() - {"F32", "F16", "BF16", "F8_E4M3", "mixed"}))
 def test_the_runtime_expands_no_weight(exported, name):
     large = [node for kind, node in executed(exported(name)) if kind == "Const" and size_of(node) >= 128 * 256]
     assert large
@@ -129,15 +129,14 @@ def test_the_runtime_fuses(exported, case_file, name):
     ] == expected
 
 
-@pytest.mark.parametrize(
-    "name",
-    [*sorted(cases.ARCHITECTURES.keys() - {"mistral3", "gemma4-moe"}), "rope-yarn", "rope-partial", "Q2_K", "MXFP4"],
-)
-def test_the_fast_defaults_hold_at_far_positions(exported, name):
-    """Rotary attention sees only distances. In bfloat16, positions near 3,000 would be 16 apart.
+# mistral3 scales queries by position, gpt2 embeds it, and hunyuan-dense has gains after its rotation. In the tiny gemma4
+# mixture, one tipped router upsets all later positions.
+SHIFTABLE = sorted(cases.ARCHITECTURES.keys() - {"mistral3", "gpt2", "hunyuan-dense", "gemma4-moe"})
 
-    mistral3 scales queries by position, and in the tiny gemma4 mixture one tipped router upsets all later positions.
-    """
+
+@pytest.mark.parametrize("name", [*SHIFTABLE, "rope-yarn", "rope-partial", "Q2_K", "MXFP4"])
+def test_the_fast_defaults_hold_at_far_positions(exported, name):
+    """Rotary attention sees only distances. In bfloat16, positions near 3,000 would be 16 apart."""
     request = ov.Core().compile_model(exported(name) / "openvino_model.xml", "CPU").create_infer_request()
     feeds = [np.array([cases.TOKENS]), np.ones((1, 24), int), 3000 + np.arange(24)[None], np.zeros(1, np.int32)]
     # The median, because rounding may tip a router's near tie at some position.

@@ -16,6 +16,7 @@ from examples.smollm2 import write_gguf
 from ggmlc.driver import samples
 from ggmlc.support.units import byte_size
 from tests.helpers.cases import KINDS
+from tests.helpers.tools import converted
 
 ARTEFACTS = FOLDER / "artefacts"
 
@@ -218,6 +219,16 @@ def speculation():
             )
 
 
+def embedding():
+    for kind in ("f16", "q8_0"):
+        path = converted("sentence-transformers/all-MiniLM-L6-v2", kind)
+        for words in (16, 250):
+            pair = contender("ggmlc_embed", compiled(path), words), contender("llama_cpp_embed", path, words)
+            ours, theirs = (result.figures[1] for result in race(*pair, rounds=3, warm_up=False))
+            work = f"`embed`, all-MiniLM-L6-v2 {kind.upper()}, texts of about {words} words"
+            row(work, f"{ours:.1f} texts/s", "llama.cpp", f"{theirs:.1f} texts/s", ours / theirs)
+
+
 BENCHMARKS = [
     convert,
     types,
@@ -232,6 +243,7 @@ BENCHMARKS = [
     features,
     loading,
     speculation,
+    embedding,
 ]
 
 if __name__ == "__main__":

@@ -79,6 +79,65 @@ def ggmlc_text(folder, prompt, count, guesser=None):
     print(0, generation.tokens_per_second)
 
 
+def _texts(words):
+    """About 8,000 words of a manual, in texts of half to one and a half times this many."""
+    import pydoc_data.topics
+    import random
+
+    rng, pool = random.Random(0), " ".join(pydoc_data.topics.topics.values()).split()
+    pool = [word for word in pool if word.isalpha()]
+    starts = range(0, 8000, int(words))
+    return [" ".join(pool[start : start + round(int(words) * rng.uniform(0.5, 1.5))]) for start in starts]
+
+
+def _print_rate(embed, words):
+    texts = _texts(words)
+    embed(texts[:4])
+    start = time.perf_counter()
+    embed(texts)
+    print(0, len(texts) / (time.perf_counter() - start))
+
+
+def ggmlc_embed(folder, words):
+    import ggmlc
+
+    _print_rate(ggmlc.load(folder).embed, words)
+
+
+def llama_cpp_embed(model, words):
+    """Many texts in a batch, as its own example embeds them."""
+    import os
+
+    import llama_cpp
+
+    model = llama_cpp.llama_model_load_from_file(model.encode(), llama_cpp.llama_model_default_params())
+    settings, vocabulary = llama_cpp.llama_context_default_params(), llama_cpp.llama_model_get_vocab(model)
+    settings.n_ctx = settings.n_batch = settings.n_ubatch = size = 512
+    settings.n_threads = settings.n_threads_batch = os.cpu_count()
+    settings.embeddings, settings.kv_unified, settings.n_seq_max = True, True, 64
+    session, batch = llama_cpp.llama_init_from_model(model, settings), llama_cpp.llama_batch_init(size, 0, 1)
+    ids = (llama_cpp.llama_token * size)()
+
+    def flush():
+        assert llama_cpp.llama_encode(session, batch) == 0 and llama_cpp.llama_get_embeddings_seq(session, 0)
+        batch.n_tokens = 0
+
+    def embed(texts):
+        text = 0
+        for data in map(str.encode, texts):
+            count = llama_cpp.llama_tokenize(vocabulary, data, len(data), ids, size, True, True)
+            if batch.n_tokens + count > size or text == settings.n_seq_max:
+                flush()
+                text = 0
+            for position, i in enumerate(range(batch.n_tokens, batch.n_tokens + count)):
+                batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.logits[i] = ids[position], position, 1, True
+                batch.seq_id[i][0] = text
+            batch.n_tokens, text = batch.n_tokens + count, text + 1
+        flush()
+
+    _print_rate(embed, words)
+
+
 def load(folder, cache=None):
     """Prints the seconds that GenAI takes to load a folder and give a token."""
     import openvino_genai

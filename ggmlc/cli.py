@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import time
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,6 +37,10 @@ ModelArgument = Annotated[
 ArtefactArgument = Annotated[Path, Argument(help="A folder that `compile` or `export-ir` wrote.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of ggmlc.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+Texts = Annotated[list[str] | None, Argument(help="With none, each line of standard input is a text.")]
+Truncate = Annotated[
+    bool, Option("--truncate", help="Cut the end off a text that is too long, instead of refusing it.")
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -51,6 +56,30 @@ def _print_json(report: object) -> None:
 
     # Through the standard encoder, which escapes every character that a terminal might obey.
     print(json.dumps(msgspec.json.decode(msgspec.json.encode(report)), indent=2))
+
+
+def _print_rows(rows: Iterable[Any]) -> None:
+    """A JSON list, with a line for each row of an array."""
+    import msgspec
+
+    sys.stdout.write("[")
+    for index, row in enumerate(rows):
+        sys.stdout.write(f"{',' * bool(index)}\n{msgspec.json.encode(row.tolist()).decode()}")
+    print("\n]")
+
+
+def _require_task(artefact: Path, task: str) -> None:
+    """Says which command an artefact is for, before any input is awaited."""
+    from ggmlc.runtime.model import open_artifact, require_task
+
+    require_task(open_artifact(artefact), task)
+
+
+def _loaded(artefact: Path, **options: Any) -> "ggmlc.Model":
+    model = ggmlc.load(artefact, **options)
+    for note in model.notes:
+        output.note(note)
+    return model
 
 
 @app.callback(epilog=_examples("compile model.gguf --target npu", 'run model-npu --prompt "Why is the sky blue?"'))
@@ -85,6 +114,7 @@ def compile(
     """Compile a model for a device.
 
     The default context is the trained length for cpu and gpu, up to 8192 for ascend, and up to 2048 for the others.
+    A model that embeds or ranks gets up to 512 on all but cpu and gpu.
     """
     if target is None:  # typer's own message would list no names
         usage.fail(f"Say what it will run on: --target {'|'.join(DEVICE_NAMES)}")
@@ -180,11 +210,10 @@ def run(
 
     if usage.args:
         usage.fail(f"Give the prompt as an option: {output.command('--prompt', ' '.join(usage.args))}")
+    _require_task(artefact, "generate")
     if prompt == "-" or not sys.stdin.isatty():
         prompt = piped_prompt(None if prompt == "-" else prompt, raw)
-    model = ggmlc.load(artefact, draft=draft, prompt_lookup=prompt_lookup)
-    for note in model.notes:
-        output.note(note)
+    model = _loaded(artefact, draft=draft, prompt_lookup=prompt_lookup)
     if not raw and not model.tokenizer.has_chat_template:
         output.note("The model has no chat template, so it will continue the text.")
     generate = partial(model.generate, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw)
@@ -192,6 +221,31 @@ def run(
         chat(generate, typed_messages(), max_tokens, remembers=not raw and model.tokenizer.has_chat_template)
     else:
         answer(generate, prompt, max_tokens)
+
+
+@app.command(epilog=_examples('embed model-npu "A first text." "A second."', "embed model-npu --truncate < lines.txt"))
+def embed(artefact: ArtefactArgument, texts: Texts = None, truncate: Truncate = False) -> None:
+    """Print a JSON list with a vector of unit length for each text."""
+    from ggmlc.terminal.piped import piped_lines
+
+    _require_task(artefact, "embed")
+    texts = texts or piped_lines()
+    _print_rows(_loaded(artefact).embed(texts, truncate=truncate))
+
+
+@app.command(epilog=_examples('rerank model-npu "Why is the sky blue?" < passages.txt'))
+def rerank(
+    artefact: ArtefactArgument,
+    query: Annotated[str, Argument(help="What the texts should answer.")],
+    texts: Texts = None,
+    truncate: Truncate = False,
+) -> None:
+    """Print a JSON list with a score for each text. A higher score is a better answer to the query."""
+    from ggmlc.terminal.piped import piped_lines
+
+    _require_task(artefact, "rank")
+    texts = texts or piped_lines()
+    _print_rows(_loaded(artefact).rerank(query, texts, truncate=truncate))
 
 
 @app.command(epilog=_examples("verify model-npu", "verify model-npu --source model-F16.gguf --text mine.txt --json"))
@@ -208,7 +262,7 @@ def verify(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Check an artefact's files, and its logits against the GGUF file's."""
+    """Check an artefact's files, and its results against the GGUF file's."""
     from ggmlc.terminal.progress import terminal_progress
     from ggmlc.terminal.summaries import print_verification
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import ggmlc.support.openvino_library  # noqa: F401  (before any test imports OpenVINO, which would send a usage event)
+from tests.helpers import encoders
 from tests.helpers.cases import ADAPTERS, EVERY_CASE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,7 +17,7 @@ settings.load_profile("seeded")
 def case_file(tmp_path_factory):
     """The GGUF file of a case, by name. Tests must leave it as it is."""
     folder = tmp_path_factory.mktemp("cases")
-    return cache(lambda name: EVERY_CASE[name].write(folder / f"{name}.gguf"))
+    return cache(lambda name: (EVERY_CASE | encoders.CASES)[name].write(folder / f"{name}.gguf"))
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,6 +16,7 @@ SERVER_GRAPH = "graph.pbtxt"  # the settings of OpenVINO Model Server, which are
 FORMAT = 2
 
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
+Token = Annotated[int, Meta(ge=0, le=1 << 24)]
 # Plain names only, so that a manifest cannot point outside its folder.
 _FILE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -48,6 +49,7 @@ class Weights(Struct, frozen=True):
     relative_error: float = 0.0  # root mean square, over the weights that were changed
     calibration: str | None = None  # the text that they were fitted to
     kl: float | None = None  # from the file, on a text that calibration did not see
+    pooled_error: float | None = None  # in its place, for a model that embeds or ranks: a relative error
 
 
 class Port(Struct, frozen=True):
@@ -80,17 +82,30 @@ class RecurrentEntry(Struct, frozen=True):
 
 
 class HostCache(Struct, frozen=True):
-    """How to feed a graph whose state the host keeps."""
+    """How to feed a static graph, whose masks the host computes and whose state it keeps."""
 
     length: Size | None  # None where the graph takes a cache of any length
     entries: list[CacheEntry]
     masks: dict[str, Size | None]  # the window of each mask input
     takes_positions: bool
     recurrent: list[RecurrentEntry] = []
+    two_way: bool = False  # the masks are not causal
+    pooling: Literal["mean", "first", "last"] | None = None  # what the weights that pool a text's tokens should take
+
+
+class Pooled(Struct, frozen=True):
+    """What a model that embeds or ranks is given, and what it gives for each text."""
+
+    width: Size
+    opening: tuple[Token, ...]
+    separators: tuple[Token, ...]  # between a query and a text
+    closing: tuple[Token, ...]
+    template: str | None = None  # has a {query} and a {document}, and takes the place of those tokens
+    probability: bool = False  # the score is the sigmoid of the graph's logit
 
 
 class Result(NamedTuple):
-    """The output that has a vector for each token."""
+    """The output that has a vector for each token, or for each text."""
 
     name: str
     width: int
@@ -117,6 +132,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     stream_divisor: Size = 1  # the graph carries its residual stream divided by this, to fit float16
     interface: Interface
     host_cache: HostCache | None
+    pooled: Pooled | None = None
     template_runs: bool  # the chat template was tried, and neither failed nor ran away
     details: dict[str, Any]  # the target's own
     checked: list[str]
@@ -126,7 +142,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def result(self) -> Result:
-        return Result(self.interface.outputs[0].name, self.model.vocabulary)
+        return Result(self.interface.outputs[0].name, self.pooled.width if self.pooled else self.model.vocabulary)
 
     def save(self, folder: Path) -> None:
         (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")

@@ -2,12 +2,16 @@
 
 import platform
 import time
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import median
+from timeit import repeat
+from typing import Any
 
 import psutil
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from ggmlc import __version__
 from ggmlc.driver.source import StrPath
@@ -19,11 +23,14 @@ from ggmlc.targets.openvino.session import device_named
 from ggmlc.targets.session import Device, Sampling
 
 PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 1024, 64, 3
+TEXT_LENGTHS, _TIMED_TOKENS = (32, 512), 2048
 _EMULATED = 4, 2, 1
 _FEWEST_ANSWER_TOKENS = 2  # the first comes with the prompt, so a rate needs another
 
 
-class Benchmark(Struct):
+class Setting(Struct):
+    """What was timed, and on what."""
+
     model: str
     architecture: str
     parameters: int
@@ -35,22 +42,35 @@ class Benchmark(Struct):
     memory: int  # of the machine, in bytes
     system: str
     versions: dict[str, str]
-    load_seconds: float  # from the folder to a first token, with the check of its files
+    notes: list[str]
+    rounds: int  # each time and rate is the median over them
+    load_seconds: float  # from the folder to a first result, with the check of its files
+
+
+class Benchmark(Setting):
     prompt_tokens: int
-    first_token_seconds: float  # this and the rates are medians over the rounds
+    first_token_seconds: float
     prompt_tokens_per_second: float
     answer_tokens: int
     answer_tokens_per_second: float
-    rounds: int
-    notes: list[str]
+
+
+class PooledBenchmark(Setting):
+    """For a model that embeds or ranks."""
+
+    texts_per_second: dict[int, float]  # by the tokens of each text
 
 
 @system_errors()
-def bench(path: StrPath, *, progress: Progress | None = None) -> Benchmark:
-    """Time an artefact as `generate` runs it. The prompt and the answer are shorter if its limits demand that."""
+def bench(path: StrPath, *, progress: Progress | None = None) -> Benchmark | PooledBenchmark:
+    """Time an artefact as users run it. The texts are shorter if its limits demand that."""
     progress, started = progress or Silent(), time.perf_counter()
     progress.stage("Loading")
     model = Model(open_intact(Path(path)))
+    return (_time_pooling if model.artifact.manifest.pooled else _time_generation)(model, started, progress)
+
+
+def _time_generation(model: Model, started: float, progress: Progress) -> Benchmark:
     manifest, limits = model.artifact.manifest, model.artifact.manifest.limits
     if limits.context <= _FEWEST_ANSWER_TOKENS:
         raise GgmlcError("The artefact's context is too short to time.", "Compile it with a larger --context.")
@@ -68,27 +88,48 @@ def bench(path: StrPath, *, progress: Progress | None = None) -> Benchmark:
         waits.append(first - start)
         rates.append(len(later) / (later[-1] - first))
         progress.advance(1)
+    wait = median(waits)
     return Benchmark(
+        **_setting(model, rounds, loaded),
+        prompt_tokens=prompt,
+        first_token_seconds=wait,
+        prompt_tokens_per_second=prompt / wait,
+        answer_tokens=answer,
+        answer_tokens_per_second=median(rates),
+    )
+
+
+def _time_pooling(model: Model, started: float, progress: Progress) -> PooledBenchmark:
+    lengths = sorted({min(length, model.artifact.manifest.limits.context) for length in TEXT_LENGTHS})
+    model.pool([sample_tokens(model.tokenizer, lengths[0])])
+    loaded, rounds, rates = time.perf_counter() - started, 1 if model.session.slow else ROUNDS, {}
+    progress.stage("Timing", len(lengths))
+    for length in lengths:
+        texts = [sample_tokens(model.tokenizer, length)] * (1 if model.session.slow else _TIMED_TOKENS // length)
+        rates[length] = len(texts) / median(repeat(partial(model.pool, texts), number=1, repeat=rounds))
+        progress.advance(1)
+    return PooledBenchmark(**_setting(model, rounds, loaded), texts_per_second=rates)
+
+
+def _setting(model: Model, rounds: int, load_seconds: float) -> dict[str, Any]:
+    manifest = model.artifact.manifest
+    setting = Setting(
         manifest.model.name,
         manifest.model.architecture,
         manifest.model.parameters,
         manifest.target,
         manifest.weights.summary,
-        limits.context,
+        manifest.limits.context,
         model.session.hardware() or device_named("CPU"),
         device_named("CPU").name,
         psutil.virtual_memory().total,
         f"{platform.system()} {platform.release()} {platform.machine()}",
         {"ggmlc": __version__, "python": platform.python_version(), **_versions(model.session.packages)},
-        loaded,
-        prompt,
-        median(waits),
-        prompt / median(waits),
-        answer,
-        median(rates),
-        rounds,
         model.notes,
+        rounds,
+        load_seconds,
     )
+    return asdict(setting)
 
 
 def _token_times(model: Model, prompt: list[int], count: int) -> list[float]:

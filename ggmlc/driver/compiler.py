@@ -28,7 +28,7 @@ from ggmlc.tokenizer.chat_template import TEMPLATE_ADVICE
 from ggmlc.tokenizer.saving import save_tokenizer
 
 _CHECKED = "Every tensor and key of the file was accounted for, and every weight that was written is finite."
-_NOT_CHECKED = "Its logits were not compared with the file's: `ggmlc verify` does that."
+_NOT_CHECKED = "Its results were not compared with the file's: `ggmlc verify` does that."
 
 
 def default_output(file: ModelFile, label: str) -> Path:
@@ -75,6 +75,7 @@ def build(
             stream_divisor=planner.stream_divisor,
             interface=plan.interface,
             host_cache=plan.host_cache,
+            pooled=task_of(source).pooled(source),
             template_runs=bool(trial) and not fault,
             details=dict(written.details),
             checked=[_CHECKED, *written.checked],

@@ -100,6 +100,7 @@ class TargetReport(Struct):
 class FileReport(Struct, tag="gguf", tag_field="kind"):
     name: str
     architecture: str
+    task: str | None
     gguf_version: int
     parts: int
     size: int
@@ -187,6 +188,7 @@ def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None, op
     return FileReport(
         source.name,
         file.metadata.text("general.architecture", "none"),
+        config.task.value if config else None,
         file.version,
         len(file.paths),
         file.size,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ggmlc.artifact.manifest import Weights
+from ggmlc.artifact.manifest import Manifest, Weights
 from ggmlc.artifact.options import Options, WeightMode
 from ggmlc.driver.source import SourceModel
 from ggmlc.ir.program import Program
@@ -15,6 +15,7 @@ from ggmlc.passes.float16 import STREAM_DIVISOR, is_pre_norm, shrink_stream
 from ggmlc.passes.layout import apply_layouts, choose_layouts
 from ggmlc.passes.requantize import requantize
 from ggmlc.support.units import byte_size
+from ggmlc.targets import get_target
 from ggmlc.targets.base import Job, Plan, Target
 from ggmlc.weights.form import Element
 from ggmlc.weights.loss import relative_error
@@ -29,7 +30,7 @@ class Calibrated(NamedTuple):
     program: Program
     stream_divisor: int
     text: str  # its name
-    kl: float
+    loss: float  # a KL divergence, or for a model that embeds or ranks a relative error
 
 
 def weight_passes(target: Target, options: Options, calibrates: bool) -> list[Pass]:
@@ -51,6 +52,12 @@ def _requantizer(target: Target, options: Options) -> Pass:
 
 def stream_passes(divisor: int) -> list[Pass]:
     return [partial(shrink_stream, divisor=divisor)] if divisor > 1 else []
+
+
+def as_compiled(program: Program, manifest: Manifest) -> Program:
+    """With the weights and the residual stream of an artefact that was not calibrated."""
+    passes = weight_passes(get_target(manifest.target), manifest.options, calibrates=False)
+    return run_passes(program, passes + stream_passes(manifest.stream_divisor))
 
 
 class Planner:
@@ -116,8 +123,10 @@ class Planner:
         error = (asked_for**2 + forced**2) ** 0.5
         if not (calibrated := self._calibrated):
             return Weights(False, f"lossy ({forms}), with {error:.2%} of error added", error)
-        summary = f"lossy ({forms}), with a KL divergence of {calibrated.kl:.2g} on text that calibration did not see"
-        return Weights(False, summary, error, calibrated.text, calibrated.kl)
+        pools, loss = not self.weighted.main.states, calibrated.loss
+        measured = f"{loss:.2%} of error in its results" if pools else f"a KL divergence of {loss:.2g}"
+        summary = f"lossy ({forms}), with {measured} on text that calibration did not see"
+        return Weights(False, summary, error, calibrated.text, None if pools else loss, loss if pools else None)
 
     def source_note(self) -> str | None:
         """Requantising adds its error to that which the file has."""

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import msgspec
 
 from ggmlc.artifact.manifest import Limits, Model
-from ggmlc.artifact.options import Options
+from ggmlc.artifact.options import Options, spelled
 from ggmlc.driver.bundles import with_bundle
 from ggmlc.frontends.gguf.dialects import standardized, without_keys
 from ggmlc.frontends.gguf.known_vocabularies import mended
@@ -21,7 +21,7 @@ from ggmlc.frontends.gguf.model_file import ModelFile, model_stem
 from ggmlc.frontends.gguf.vocabulary import read_vocabulary
 from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.tracing import Traced, read_config, trace
-from ggmlc.ir.program import Program
+from ggmlc.ir.program import Program, Task
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets import DEVICE_NAMES
 from ggmlc.targets.base import Target
@@ -30,12 +30,14 @@ from ggmlc.tokenizer.vocabulary import Vocabulary
 
 StrPath: TypeAlias = str | PathLike[str]
 
+_FOR_GENERATORS = {"prompt_limit", "prefill_chunk", "stateless", "chat_template", "share_weights"}
+
 
 @dataclass(frozen=True)
 class SourceModel:
     file: ModelFile
     lora: ModelFile | None
-    choose_limits: Callable[[int], Limits]  # given the length that the model was trained on
+    choose_limits: Callable[[Config], Limits]
     ignored_keys: str | None = None  # as `Options` has them
     chat_template: Path | None = None
 
@@ -62,7 +64,7 @@ class SourceModel:
 
     @cached_property
     def limits(self) -> Limits:
-        return self.choose_limits(self.config.trained_context)
+        return self.choose_limits(self.config)
 
     @cached_property
     def traced(self) -> Traced:
@@ -71,8 +73,18 @@ class SourceModel:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         own = read_vocabulary(self._tokenizer_keys[0])
+        if self._reads_whole_texts:
+            return replace(own, chat_template=None, text_limit=self.limits.context)
         own = replace(own, chat_template=read_template(self.chat_template)) if self.chat_template else own
         return with_bundle(own, self.file.bundle) if self.file.bundle else own
+
+    @property
+    def _reads_whole_texts(self) -> bool:
+        """`inspect` also shows the vocabulary of a file whose model is refused."""
+        try:
+            return self.config.task is not Task.GENERATE
+        except GgmlcError:
+            return False
 
     @property
     def notes(self) -> list[str]:
@@ -91,6 +103,10 @@ class SourceModel:
     def parameters(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self._standard[0].tensors.values())
 
+    @property
+    def embedding_rows(self) -> int:
+        return self._standard[0].tensors["token_embd.weight"].shape[0]
+
     def describe(self) -> Model:
         config = self.config
         return Model(
@@ -98,7 +114,8 @@ class SourceModel:
         )
 
 
-def _limits(file: ModelFile, target: Target, options: Options, trained_context: int) -> Limits:
+def _limits(file: ModelFile, target: Target, options: Options, config: Config) -> Limits:
+    trained_context = config.trained_context
     if options.context and options.context > trained_context:
         raise GgmlcError(
             f"{file.name} was trained on {trained_context:,} tokens, and would answer badly past them.",
@@ -106,4 +123,8 @@ def _limits(file: ModelFile, target: Target, options: Options, trained_context: 
         )
     if file.bundle and file.bundle.context and not options.context and target.name in DEVICE_NAMES:
         options = msgspec.structs.replace(options, context=min(file.bundle.context, trained_context))
-    return target.limits(options, trained_context)
+    if config.task is Task.GENERATE:
+        return target.limits(options, trained_context)
+    for name in sorted(options.chosen().keys() & _FOR_GENERATORS):
+        raise GgmlcError(f"{spelled(name)} does not apply to a model that embeds or ranks.", "Leave it out.")
+    return target.whole_text_limits(options, trained_context)

@@ -6,15 +6,16 @@ from typing import NamedTuple
 from ggmlc.frontends.gguf.known_keys import KNOWN_KEYS
 from ggmlc.frontends.gguf.model_file import ModelFile
 from ggmlc.frontends.gguf.tensors import Tensors
-from ggmlc.frontends.models.architectures import ARCHITECTURES
+from ggmlc.frontends.models.architectures import ARCHITECTURES, ENCODERS
 from ggmlc.frontends.models.config import Config
+from ggmlc.frontends.models.encoder import read_task, trace_pooled
 from ggmlc.frontends.models.projections import Adapter
-from ggmlc.frontends.models.tracer import Tracer
-from ggmlc.ir.program import Program
+from ggmlc.frontends.models.stack import Stack
+from ggmlc.frontends.models.tracer import StepTracer, TextTracer, Tracer
+from ggmlc.ir.program import MAIN, Program, Task
 from ggmlc.support.errors import GgmlcError, UnsupportedModelError, quoted
 
 _DRAFTERS = ("eagle3", "dflash", "dspark", "gemma4-assistant")
-_NO_POOLING = (0, -1, 2**32 - 1)  # the last two both stand for "unspecified"
 _GIVE_THE_MODEL = "Give the language model that it was published with."
 
 
@@ -26,18 +27,17 @@ class Traced(NamedTuple):
 
 def read_config(file: ModelFile) -> Config:
     _require_model(file)
-    if (name := file.metadata.text("general.architecture")) not in ARCHITECTURES:
-        near = get_close_matches(name[:100], ARCHITECTURES, 3, 0.7)
+    if (name := file.metadata.text("general.architecture")) not in (known := [*ARCHITECTURES, *ENCODERS]):
+        near = get_close_matches(name[:100], known, 3, 0.7)
         hint = f"The nearest that are: {', '.join(near)}. " if near else ""
         raise UnsupportedModelError(
             f"The architecture {quoted(name)} is not supported.", f"{hint}docs/models.md lists them all."
         )
     keys = file.metadata.under(name)
-    if not keys.flag("attention.causal", True) or keys.integer("pooling_type", 0) not in _NO_POOLING:
-        raise UnsupportedModelError(f"{file.name} is an embedding or ranking model, and generates no text.")
     if any(key.startswith("prism.hadamard.") for key in file.metadata.values):
         raise UnsupportedModelError(f"{file.name} has Hadamard-rotated weights, which are not supported.")
-    config = Config.read(name, keys)
+    causal = keys.flag("attention.causal", True) and name not in ENCODERS
+    config = Config.read(name, read_task(keys, file.tensors, causal), causal, keys)
     if config.skipped_layers and not any(tensor.startswith("blk.0.") for tensor in file.tensors):
         raise GgmlcError(f"{file.name} holds only the MTP layers, which draft tokens for a model.", _GIVE_THE_MODEL)
     return config
@@ -46,8 +46,15 @@ def read_config(file: ModelFile) -> Config:
 def trace(file: ModelFile, config: Config, context: int, lora: ModelFile | None = None) -> Traced:
     """Only LongRoPE depends on `context`."""
     tensors, adapter = Tensors(file), Adapter(lora, config.architecture) if lora else None
-    model, tracer = ARCHITECTURES[config.architecture](config), Tracer(config, tensors, adapter, context)
-    program = model.trace(tracer)
+    model: Stack
+    tracer: Tracer
+    if config.task is Task.GENERATE:
+        model, tracer = ARCHITECTURES[config.architecture](config), StepTracer(config, tensors, adapter, context)
+        graph = model.trace(tracer, model.embedded(tracer))
+    else:
+        model = (ENCODERS.get(config.architecture) or ARCHITECTURES[config.architecture])(config)
+        graph = trace_pooled(model, tracer := TextTracer(config, tensors, adapter, context))
+    program = Program(config.task, {MAIN: graph})
 
     skipped = tuple(f"blk.{index}." for index in config.skipped_layers)
     tensors.skip(name for name in file.tensors if name.startswith(skipped))

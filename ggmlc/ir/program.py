@@ -14,6 +14,8 @@ class Task(StrEnum):
     """Passes and targets compile graphs, and do not look at the task. The driver and the runtime do."""
 
     GENERATE = "generate"
+    EMBED = "embed"
+    RANK = "rank"
 
 
 @dataclass(frozen=True)

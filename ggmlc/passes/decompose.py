@@ -4,6 +4,8 @@ from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.ir.types import require
 
+_NORMAL_LOGIT, _NORMAL_RANGE = (1.5950158, 0.0740113, -0.00070303), 6.0  # the coefficients of x, x³ and x⁵
+
 
 def append(op: ops.Append) -> Op:
     return ops.Concat((op.past, op.new), 2)
@@ -22,6 +24,16 @@ def gelu(op: ops.Gelu) -> Op:
     square = ops.Multiply(op.x, op.x)
     slope = ops.Add(ops.Multiply(square, ops.Scalar(2 * op.SLOPE * op.CUBIC)), ops.Scalar(2 * op.SLOPE))
     return ops.Multiply(op.x, ops.Sigmoid(ops.Multiply(op.x, slope)))
+
+
+def exact_gelu(op: ops.ExactGelu) -> Op:
+    """The normal distribution as a sigmoid of an odd polynomial, fitted so that the result is within 0.00003."""
+    x = ops.Clamp(op.x, -_NORMAL_RANGE, _NORMAL_RANGE)
+    square, (*lower, highest) = ops.Multiply(x, x), _NORMAL_LOGIT
+    slope: Op = ops.Scalar(highest)
+    for coefficient in reversed(lower):
+        slope = ops.Add(ops.Multiply(square, slope), ops.Scalar(coefficient))
+    return ops.Multiply(op.x, ops.Sigmoid(ops.Multiply(x, slope)))
 
 
 def layer_norm(op: ops.LayerNorm) -> Op:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ggmlc.ir import ops
-from ggmlc.ir.graph import Graph
+from ggmlc.ir.graph import POSITIONS, Graph
 from ggmlc.ir.node import Array, Op
 from ggmlc.ir.state import KVCache
 from ggmlc.ir.types import TOKENS, Symbolic, bind
@@ -17,7 +17,7 @@ from ggmlc.weights.form import Element
 from ggmlc.weights.views import Dense
 
 PREFILL, DECODE = "prefill", "decode"
-REAL_TOKENS = "real_tokens"
+REAL_TOKENS, POOLING_WEIGHTS = "real_tokens", "pooling_weights"
 
 
 def tabulate_positions(graph: Graph, length: int, element: Element = Element.F32) -> Graph:
@@ -41,14 +41,18 @@ def mask_name(window: int | None) -> str:
 
 
 def feed_masks(graph: Graph) -> Graph:
-    """The host computes the attention masks, and says which tokens are padding."""
+    """The host computes the attention masks, and all else that depends on which tokens are padding."""
 
     def rule(node: Op) -> Op:
         match node:
-            case ops.CausalMask():
+            case ops.CausalMask() | ops.TwoWayMask():
                 return ops.Input(mask_name(node.window), node.type)
             case ops.RealTokens():
                 return ops.Input(REAL_TOKENS, node.type)
+            case ops.Positions():
+                return ops.Input(POSITIONS, node.type)
+            case ops.PoolingWeights():
+                return ops.Input(POOLING_WEIGHTS, node.type)
         return node
 
     return graph.rewritten(rule)

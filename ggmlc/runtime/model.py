@@ -13,20 +13,35 @@ import numpy as np
 import psutil
 
 from ggmlc.artifact.folder import Artifact
+from ggmlc.artifact.manifest import Pooled
 from ggmlc.artifact.staging import recover
 from ggmlc.ir.node import Array
+from ggmlc.ir.ops.arithmetic import sigmoid
 from ggmlc.ir.program import Task
+from ggmlc.runtime.framing import checked_texts, framed, unit_vectors
 from ggmlc.runtime.generation import Generation, SamplingLoop
 from ggmlc.runtime.template_trial import template_fault
 from ggmlc.runtime.tokenizer import Tokenizer
-from ggmlc.support.errors import DamagedArtifactError, GgmlcError, last_line, quoted, system_errors
+from ggmlc.support.errors import (
+    ActivationOverflowError,
+    DamagedArtifactError,
+    GgmlcError,
+    last_line,
+    quoted,
+    system_errors,
+)
 from ggmlc.support.units import byte_size
 from ggmlc.targets import get_target
-from ggmlc.targets.session import Emit, Generator, Runner, Sampling, Speculation
+from ggmlc.targets.session import Emit, Encoder, Generator, Runner, Sampling, Speculation
 from ggmlc.tokenizer.chat_template import TEMPLATE_ADVICE
 
 DEFAULT_MAX_TOKENS = 4096
 _LEAST_TEMPERATURE = 1e-6  # below it only the likeliest token has a chance, and dividing by it overflows
+_USES = {
+    Task.GENERATE: ("generates text", "Use `ggmlc run`, or `Model.generate` in Python."),
+    Task.EMBED: ("embeds texts", "Use `ggmlc embed`, or `Model.embed` in Python."),
+    Task.RANK: ("ranks texts", "Use `ggmlc rerank`, or `Model.rerank` in Python."),
+}
 
 
 @system_errors()
@@ -43,19 +58,31 @@ def load(
     return model
 
 
-def open_intact(path: Path) -> Artifact:
+def open_artifact(path: Path) -> Artifact:
     recover(path)
-    artifact = Artifact.open(path)
+    return Artifact.open(path)
+
+
+def open_intact(path: Path) -> Artifact:
+    artifact = open_artifact(path)
     artifact.require_intact()
     return artifact
+
+
+def require_task(artifact: Artifact, task: str | None) -> None:
+    """None stands for any task that this ggmlc has."""
+    if (own := artifact.manifest.task) not in list(Task):
+        raise GgmlcError(f"The artefact is for the task {quoted(own)}, which this ggmlc lacks.", "Upgrade ggmlc.")
+    if task and own != task:
+        what, how = _USES[Task(own)]
+        raise GgmlcError(f"This artefact {what}.", how)
 
 
 class Model:
     """Safe to share between threads: they take turns, and each starts from its own text."""
 
     def __init__(self, artifact: Artifact, speculation: Speculation | None = None) -> None:
-        if (task := artifact.manifest.task) != Task.GENERATE:
-            raise GgmlcError(f"The artefact is for the task {quoted(task)}, which this ggmlc lacks.", "Upgrade ggmlc.")
+        require_task(artifact, Task.GENERATE if speculation else None)
         self.artifact = artifact
         self.session = get_target(artifact.manifest.target).load(artifact)
         self.notes = [*_memory_warning(artifact), *self.session.notes]  # what to tell the user
@@ -75,6 +102,7 @@ class Model:
 
         `steps` gives how many tokens to feed at a time. Where the runtime gives no logits for a token, they are NaN.
         """
+        require_task(self.artifact, Task.GENERATE)
         ids = self._checked(tokens)
         limits = self.artifact.manifest.limits
         self._require_within(len(ids), limits.context, "context")
@@ -106,6 +134,7 @@ class Model:
         raw: bool = False,
     ) -> Generation:
         """Answer a question, or messages of `role` and `content`. With `raw`, or no template, continue a text."""
+        require_task(self.artifact, Task.GENERATE)
         if max_tokens < 1:
             raise GgmlcError(f"--max-tokens is {max_tokens}.", "Give at least 1.")
         if not 0 <= temperature < math.inf:
@@ -129,6 +158,44 @@ class Model:
         )
         return Generation(partial(self.produce, ids, sampling), partial(self.tokenizer.stream, after=before), sampling)
 
+    def embed(self, texts: Iterable[str], *, truncate: bool = False) -> Array:
+        """float32 [texts, width], of unit length. With `truncate`, a text that is too long loses its end."""
+        require_task(self.artifact, Task.EMBED)
+        return unit_vectors(self.pool(self.read(texts, None, truncate)))
+
+    def rerank(self, query: str, texts: Iterable[str], *, truncate: bool = False) -> Array:
+        """float32 [texts]: how well each answers the query. It is a logit, or from a decoder a probability."""
+        require_task(self.artifact, Task.RANK)
+        logits = self.pool(self.read(texts, query, truncate))[:, 0]
+        return sigmoid(logits) if self._pooled.probability else logits
+
+    @system_errors()
+    def read(self, texts: Iterable[str], query: str | None, truncate: bool) -> list[list[int]]:
+        """The tokens that `embed` or `rerank` gives the model, for ggmlc's own use."""
+        whole = framed(self.tokenizer, self._pooled, checked_texts(texts), query)
+        limit = self.artifact.manifest.limits.context
+        if whole.texts and query is not None:
+            self._require_within(whole.before + whole.after + 1, limit, "context", "The query, with its frame,")
+        sequences = whole.truncated(limit) if truncate else whole.texts
+        for index, ids in enumerate(sequences):
+            if not ids:
+                raise GgmlcError(f"Text {index} is empty.", "Leave it out.")
+            what = f"Text {index}" if query is None else f"Text {index}, with the query,"
+            self._require_within(len(ids), limit, "context", what, "Shorten it, or ask for truncation")
+        return sequences
+
+    @system_errors()
+    def pool(self, sequences: Sequence[Sequence[int]]) -> Array:
+        """The graph's own result for each sequence, for ggmlc's own use."""
+        if not sequences:
+            return np.empty((0, self._pooled.width), np.float32)
+        self._checked(map(max, sequences))
+        with self._lock:
+            results = self._encoder(sequences)
+        if not np.isfinite(results).all():
+            raise ActivationOverflowError
+        return results
+
     def produce(self, prompt: Sequence[int], sampling: Sampling, emit: Emit) -> None:
         """`generate` without its checks or its thread, for ggmlc's own use."""
         with self._lock, system_errors():
@@ -137,6 +204,16 @@ class Model:
     @cached_property
     def _template_fault(self) -> str | None:
         return None if self.artifact.manifest.template_runs else template_fault(self.artifact.path)
+
+    @property
+    def _pooled(self) -> Pooled:
+        if (pooled := self.artifact.manifest.pooled) is None:
+            raise DamagedArtifactError("The manifest does not say how the model reads a text.")
+        return pooled
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return self.session.encoder()
 
     @cached_property
     def _runner(self) -> Runner:
@@ -151,15 +228,17 @@ class Model:
         self._loop = SamplingLoop(self._runner)
         return self._loop
 
-    def _require_within(self, count: int, limit: int, what: str) -> None:
+    def _require_within(
+        self, count: int, limit: int, name: str, what: str = "The text", remedy: str = "Shorten it"
+    ) -> None:
         if count <= limit:
             return
-        limits, next_step = self.artifact.manifest.limits, "Shorten it."
+        limits = self.artifact.manifest.limits
         if limit == limits.prompt < limits.context:
-            next_step = "Shorten it, or compile the model with a larger --prompt-limit."
+            remedy += ", or compile the model with a larger --prompt-limit"
         elif limits.context < self.artifact.manifest.model.trained_context:
-            next_step = "Shorten it, or compile the model with a larger --context."
-        raise GgmlcError(f"The text has {count:,} tokens, and the artefact's {what} is {limit:,}.", next_step)
+            remedy += ", or compile the model with a larger --context"
+        raise GgmlcError(f"{what} has {count:,} tokens, and the artefact's {name} is {limit:,}.", f"{remedy}.")
 
     def _checked(self, tokens: Iterable[int]) -> list[int]:
         """Runtimes read past their tables, or return zeros, for an id that is out of range."""

@@ -16,6 +16,7 @@ from ggmlc.support.openvino_library import genai
 from ggmlc.tokenizer.chat_template import template_complaint
 
 MAX_PROMPT_SIZE = 8_000_000  # characters: about two million tokens
+_BATCH_SIZE = 100_000  # characters
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _STDERR, _STDERR_LOCK = 2, Lock()
 
@@ -45,6 +46,20 @@ class Tokenizer:
         """A whole text gets BOS if the model takes one. Special tokens in the text are recognised."""
         _check_text(text)
         return self._encode(text, add_special_tokens=whole)
+
+    def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without BOS or EOS. GenAI pads a batch to its longest text, so texts of like length go together."""
+        for text in texts:
+            _check_text(text)
+        encoded: list[list[int]] = [[] for _ in texts]
+        waiting = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+        while waiting:
+            batch = [waiting.pop() for _ in range(min(_BATCH_SIZE // (len(texts[waiting[-1]]) + 1) or 1, len(waiting)))]
+            with self._lock:
+                padded = self._genai.encode([texts[index] for index in batch], add_special_tokens=False)
+            for index, ids, present in zip(batch, padded.input_ids.data, padded.attention_mask.data, strict=True):
+                encoded[index] = ids[present > 0].tolist()
+        return encoded
 
     @property
     def start(self) -> list[int]:

@@ -82,13 +82,18 @@ class Target(ABC):
     computes_in_float16 = True
     # How many requantised weights share a scale in the target's fastest layout, for each code that needs blocks.
     blocks: Mapping[Element, int] = MappingProxyType({})
-    default_context, default_chunk = 2048, 32  # in tokens, for static shapes
+    default_context, default_chunk, default_text_length = 2048, 32, 512  # in tokens, for static shapes
 
     def limits(self, options: Options, trained_context: int) -> Limits:
         """By default, those of static graphs."""
         context = options.context or min(self.default_context, trained_context)
         chunk = min(options.prefill_chunk or self.default_chunk, context)
         return Limits(context, min(options.prompt_limit or context, context), chunk)
+
+    def whole_text_limits(self, options: Options, trained_context: int) -> Limits:
+        """For a model that embeds or ranks. A static graph takes each text in one step, padded to the context."""
+        context = options.context or min(self.default_text_length, trained_context)
+        return Limits(context, context, context)
 
     @abstractmethod
     def layouts(self, weight: Weight, use: Use, options: Options) -> Sequence[Layout]:

@@ -8,11 +8,13 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.ir.graph import IDS, POSITIONS
 from ggmlc.ir.node import Array
 from ggmlc.ir.ops.attention import causal_mask
-from ggmlc.passes.static import DECODE, PREFILL, REAL_TOKENS
+from ggmlc.ir.ops.whole_text import Pooling, pooling_weights, token_positions, two_way_mask
+from ggmlc.ir.program import MAIN
+from ggmlc.passes.static import DECODE, POOLING_WEIGHTS, PREFILL, REAL_TOKENS
 from ggmlc.support.errors import DamagedArtifactError
-from ggmlc.targets.session import Device, Session
+from ggmlc.targets.session import Device, Encoder, Session
 
-Execute = Callable[[str, Mapping[str, Array]], Mapping[str, Array]]  # runs PREFILL or DECODE on its inputs
+Execute = Callable[[str, Mapping[str, Array]], Mapping[str, Array]]  # runs the graph of a name on its inputs
 
 
 class HostCacheSession(Session):
@@ -50,6 +52,9 @@ class HostCacheSession(Session):
     def runner(self) -> "HostCacheSession":
         return self
 
+    def encoder(self) -> Encoder:
+        return lambda texts: np.stack(list(map(self._pooled, texts)))
+
     def hardware(self) -> Device | None:
         return self._device
 
@@ -71,6 +76,21 @@ class HostCacheSession(Session):
         self.rewind(0)
         self.feed(tokens)
         return {name: rows[:, :, : self._filled] for name, rows in self._cache.items()}
+
+    def _pooled(self, tokens: Sequence[int]) -> Array:
+        layout, width = self._layout, self._chunk if self._pads else len(tokens)
+        present = (np.arange(width) < len(tokens))[None]
+        feeds: dict[str, Array] = {IDS: np.resize(np.array(tokens, np.int32), (1, width))}
+        if layout.takes_positions:
+            feeds[POSITIONS] = token_positions(present).astype(np.int32)
+        if layout.pooling:
+            feeds[POOLING_WEIGHTS] = pooling_weights(present, Pooling(layout.pooling))
+        for name, window in layout.masks.items():
+            feeds[name] = two_way_mask(present, window) if layout.two_way else causal_mask(present, width, window)
+        result = self._execute(MAIN, feeds).get(self._result.name)
+        if result is None or result.size != self._result.width:
+            raise DamagedArtifactError("The model does not give the output that its manifest describes.")
+        return result.ravel().astype(np.float32)
 
     def _step(self, tokens: Sequence[int]) -> Array:
         count, start = len(tokens), self._filled

@@ -24,6 +24,9 @@ class Runner(Protocol):
         """The model's result for each token, as float32 [tokens, width]. The caller checks ids and limits."""
 
 
+Encoder = Callable[[Sequence[Sequence[int]]], Array]  # gives float32 [texts, width]. The caller checks ids and limits.
+
+
 class Sampling(Struct, frozen=True):
     max_tokens: int
     temperature: float
@@ -59,6 +62,10 @@ class Session(ABC):
     def runner(self) -> Runner:
         """The most precise way to run the artefact."""
 
+    @abstractmethod
+    def encoder(self) -> Encoder:
+        """Takes the place of `runner` for a model that embeds or ranks."""
+
     def hardware(self) -> Device | None:
         """What runs the artefact. None stands for this machine's processor."""
         return None
@@ -79,6 +86,10 @@ class Session(ABC):
 
     def first_choices(self, prompts: Sequence[Sequence[int]], precise: bool) -> list[int] | None:
         """The likeliest token after each prompt in turn, if the vendor's pipeline rewrites the graph to generate."""
+        return None
+
+    def vendor_results(self, texts: Sequence[str], query: str | None) -> Array | None:
+        """Unit vectors, or with a query probabilities, if the vendor has a pipeline that embeds or ranks by itself."""
         return None
 
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:

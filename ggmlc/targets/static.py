@@ -64,5 +64,13 @@ def describe_host_cache(job: Job) -> HostCache:
             length = past.shape[2] if isinstance(past.shape[2], int) else None
         else:
             recurrent.append(RecurrentEntry(state.input, state.output, list(map(past.size, range(1, past.rank)))))
-    masks = {mask_name(node.window): node.window for node in job.traced.nodes if isinstance(node, ops.CausalMask)}
-    return HostCache(length, caches, masks, POSITIONS in graph.inputs, recurrent)
+    masks = [node for node in job.traced.nodes if isinstance(node, ops.CausalMask | ops.TwoWayMask)]
+    return HostCache(
+        length,
+        caches,
+        {mask_name(mask.window): mask.window for mask in masks},
+        POSITIONS in graph.inputs,
+        recurrent,
+        two_way=any(isinstance(mask, ops.TwoWayMask) for mask in masks),
+        pooling=next((node.pooling.value for node in job.traced.nodes if isinstance(node, ops.PoolingWeights)), None),
+    )

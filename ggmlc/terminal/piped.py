@@ -1,4 +1,4 @@
-"""The text that is piped to `run`."""
+"""The text that is piped to a command."""
 
 import io
 import sys
@@ -8,6 +8,7 @@ from ggmlc.runtime.tokenizer import MAX_PROMPT_SIZE
 from ggmlc.support.errors import GgmlcError
 from ggmlc.terminal import output
 
+_MAX_LINES_SIZE = 200_000_000  # characters
 _PATIENCE = 3.0  # seconds
 _WAITING = "Waiting for standard input to end. If nothing is to be piped, redirect it from the null device."
 
@@ -24,21 +25,26 @@ def piped_prompt(question: str | None, raw: bool) -> str:
     return f"{document.strip()}\n\n{question}" if question else document.strip()
 
 
-def _read() -> str:
+def piped_lines() -> list[str]:
+    """One text for each line. A blank line would shift every later result, so it is a text too."""
+    if sys.stdin.isatty():
+        raise GgmlcError("No text was given.", "Give the texts as arguments, or pipe them in, one on each line.")
+    text = _read("input", _MAX_LINES_SIZE)
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def _read(what: str = "prompt", limit: int = MAX_PROMPT_SIZE) -> str:
+    not_text = GgmlcError(f"The piped {what} is not UTF-8 text.", "Save it as UTF-8.")
     reminder = Timer(_PATIENCE, output.note, [_WAITING])
     reminder.start()
     try:
-        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_PROMPT_SIZE + 1)
+        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(limit + 1)
     except UnicodeDecodeError:
-        raise _not_text() from None
+        raise not_text from None
     finally:
         reminder.cancel()
     if "\0" in text:  # as in UTF-16 without a byte order mark
-        raise _not_text()
-    if len(text) > MAX_PROMPT_SIZE:
-        raise GgmlcError(f"The piped prompt has over {MAX_PROMPT_SIZE:,} characters, the limit.", "Shorten it.")
+        raise not_text
+    if len(text) > limit:
+        raise GgmlcError(f"The piped {what} has over {limit:,} characters, the limit.", "Shorten it.")
     return text
-
-
-def _not_text() -> GgmlcError:
-    return GgmlcError("The piped prompt is not UTF-8 text.", "Save it as UTF-8.")

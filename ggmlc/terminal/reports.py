@@ -44,6 +44,7 @@ def _file_tables(report: FileReport, context: int | None) -> list[Table]:
         ("Name", report.name),
         ("File", f"GGUF v{report.gguf_version}, {byte_size(report.size)}{parts}"),
         ("Architecture", report.architecture[:200] + shape),
+        *([("Task", report.task)] if report.task else []),
         ("Parameters", count(report.parameters)),
     ]
     if tokenizer := report.tokenizer:
@@ -52,8 +53,9 @@ def _file_tables(report: FileReport, context: int | None) -> list[Table]:
     if memory := report.memory:
         longest = report.target.context if report.target else report.trained_context or _EXAMPLE_CONTEXT
         context = context or min(longest, _EXAMPLE_CONTEXT)
-        cache = byte_size(memory.recurrent_state + context * memory.cache_per_token)
-        facts.append(("Memory", f"{byte_size(memory.weights)} of weights, {cache} of KV cache for {context:,} tokens"))
+        state = memory.recurrent_state + context * memory.cache_per_token
+        cache = f", {byte_size(state)} of KV cache for {context:,} tokens" if state else ""
+        facts.append(("Memory", f"{byte_size(memory.weights)} of weights{cache}"))
     facts += [("Note", note) for note in report.notes]
     target = f" for {report.target.name}" if report.target else ""
     facts += [(f"Compiles{target}", f"no. {reason}") for reason in report.blockers] or [(f"Compiles{target}", "yes")]
@@ -123,6 +125,7 @@ def _manifest_tables(manifest: Manifest, size: int) -> list[Table]:
     model, limits, interface = manifest.model, manifest.limits, manifest.interface
     facts = [
         ("Model", f"{model.name} ({model.architecture}, {count(model.parameters)} parameters)"),
+        ("Task", manifest.task),
         ("Target", manifest.target),
         ("Made by", f"ggmlc {manifest.ggmlc}, format {manifest.format}"),
         ("Source", manifest.source.name + (f" with {manifest.lora.name}" if manifest.lora else "")),

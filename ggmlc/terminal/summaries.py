@@ -8,8 +8,10 @@ from ggmlc.targets.base import OWN_FOLDER
 from ggmlc.terminal import output
 
 if TYPE_CHECKING:
-    from ggmlc.driver.bench import Benchmark
+    from ggmlc.driver.bench import Benchmark, PooledBenchmark
     from ggmlc.driver.verify.verification import Verification
+
+_COMMANDS = {"generate": "ggmlc run {}", "embed": "ggmlc embed {} TEXT", "rank": "ggmlc rerank {} QUERY TEXT"}
 
 
 def print_artifact(artifact: Artifact, seconds: float) -> None:
@@ -25,14 +27,22 @@ def print_artifact(artifact: Artifact, seconds: float) -> None:
     argument = output.command(f"./{path}" if path.startswith("-") else path)
     for note in artifact.notes:
         output.result("Note   ", note.replace(OWN_FOLDER, argument), prose=OWN_FOLDER not in note)
-    output.result("Run it ", f"ggmlc run {argument}")
+    output.result("Run it ", _COMMANDS[manifest.task].format(argument))
 
 
 def print_verification(report: "Verification") -> None:
+    from ggmlc.driver.verify.comparison import PooledComparison
+
     for note in report.notes:
         output.note(note)
     output.result("Files     ", f"all {report.files} match their checksums")
-    if measured := report.comparison:
+    results = "logits"
+    if isinstance(measured := report.comparison, PooledComparison):
+        results, limit = "scores" if measured.least_cosine is None else "vectors", f"limit {measured.error_limit:.2g}"
+        output.result("Error     ", f"at most {measured.relative_error:.2g} over {measured.texts:,} texts ({limit})")
+        if measured.least_cosine is not None:
+            output.result("Cosine    ", f"at least {measured.least_cosine:.6f}")
+    elif measured:
         output.result(
             "KL        ", f"{measured.kl:.2g} over {measured.positions:,} positions (limit {measured.kl_limit:.2g})"
         )
@@ -43,9 +53,9 @@ def print_verification(report: "Verification") -> None:
             f"{measured.perplexity:.2f}, against the file's {measured.source_perplexity:.2f} ({change:+.1%})",
         )
     verdicts = {
-        "match": "passed: the artefact gives the file's logits",
+        "match": f"passed: the artefact gives the file's {results}",
         "lossy": "passed: the artefact differs from the file only by the expected effect of less precise weights",
-        "intact": "the files are intact; the logits were not checked",
+        "intact": "the files are intact; the results were not checked",
     }
     for fault in report.faults:
         output.error(fault)
@@ -53,13 +63,12 @@ def print_verification(report: "Verification") -> None:
         output.result("Verdict   ", verdicts[report.verdict])
 
 
-def print_benchmark(report: "Benchmark") -> None:
+def print_benchmark(report: "Benchmark | PooledBenchmark") -> None:
+    from ggmlc.driver.bench import PooledBenchmark
+
     for note in report.notes:
         output.note(note)
-    device, wait = (
-        report.device,
-        f"{report.first_token_seconds:.3g} s to the first token after {report.prompt_tokens:,}",
-    )
+    device = report.device
     lines = {
         "Model": f"{report.model} ({report.architecture}, {count(report.parameters)} parameters) for {report.target}",
         "Weights": report.weights,
@@ -67,8 +76,12 @@ def print_benchmark(report: "Benchmark") -> None:
         "Machine": f"{report.processor}, {byte_size(report.memory)}, {report.system}",
         "Versions": ", ".join(f"{name} {version}" for name, version in report.versions.items()),
         "Load": f"{report.load_seconds:.2f} s",
-        "Prompt": f"{report.prompt_tokens_per_second:,.1f} tokens/s: {wait}",
-        "Answer": f"{report.answer_tokens_per_second:,.1f} tokens/s, over {report.answer_tokens} tokens",
     }
+    if isinstance(report, PooledBenchmark):
+        lines["Texts"] = "; ".join(f"{rate:,.1f} a second of {n} tokens" for n, rate in report.texts_per_second.items())
+    else:
+        wait = f"{report.first_token_seconds:.3g} s to the first token after {report.prompt_tokens:,}"
+        lines["Prompt"] = f"{report.prompt_tokens_per_second:,.1f} tokens/s: {wait}"
+        lines["Answer"] = f"{report.answer_tokens_per_second:,.1f} tokens/s, over {report.answer_tokens} tokens"
     for label, line in lines.items():
         output.result(label.ljust(8), output.one_line(line))

@@ -1,13 +1,12 @@
 """Writes the tokenizer's files for OpenVINO GenAI and Model Server."""
 
-import json
-from collections.abc import Mapping
 from pathlib import Path
 
+from ggmlc.support.json_files import write_json
 from ggmlc.tokenizer.chat_template import TEMPLATE_FILE, saved_template
 from ggmlc.tokenizer.openvino.detokenizer_network import detokenizer_network
 from ggmlc.tokenizer.openvino.tokenizer_network import tokenizer_network
-from ggmlc.tokenizer.vocabulary import SentencePiece, Vocabulary
+from ggmlc.tokenizer.vocabulary import SentencePiece, Unigram, Vocabulary, WordPiece
 
 
 def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = None) -> None:
@@ -18,17 +17,14 @@ def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = N
     ids = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos, "pad_token": vocabulary.padding}
     roles = {role: token for role, token in ids.items() if token is not None}
     texts = {role: vocabulary.tokens[token].decode(errors="replace") for role, token in roles.items()}
-    prefixed = isinstance(vocabulary.model, SentencePiece) and vocabulary.model.space_prefix
-    _write_json(folder / "tokenizer_config.json", {**texts, "add_prefix_space": prefixed})
+    model = vocabulary.model
+    prefixed = isinstance(model, WordPiece) or (isinstance(model, SentencePiece | Unigram) and model.space_prefix)
+    write_json(folder / "tokenizer_config.json", {**texts, "add_prefix_space": prefixed})
     numbers = {f"{role}_id": token for role, token in roles.items()}
     length = {"max_length": context} if context else {}
-    _write_json(
+    write_json(
         folder / "generation_config.json",
         {**numbers, "eos_token_id": vocabulary.stop_tokens, **length, **vocabulary.generation},
     )
     if template := saved_template(vocabulary):
         (folder / TEMPLATE_FILE).write_bytes(template.encode())
-
-
-def _write_json(path: Path, content: Mapping[str, object]) -> None:
-    path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")

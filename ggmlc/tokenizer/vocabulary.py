@@ -11,6 +11,7 @@ from ggmlc.support.strings import Strings
 
 MAX_TOKEN_SIZE = 4096  # in bytes
 SPACE_MARK = "▁"
+QUERY_FIELD, DOCUMENT_FIELD = "{query}", "{document}"
 
 
 class Kind(IntEnum):
@@ -48,11 +49,34 @@ class SentencePiece:
 
 
 @dataclass(frozen=True, eq=False)
+class Unigram:
+    """Normalises the text, then takes the tokens whose scores have the largest sum."""
+
+    scores: NDArray[np.float32]
+    unknown: int
+    space_prefix: bool
+    squeezes_spaces: bool  # drops those at the ends of a text, and leaves one of each run
+    character_map: bytes  # as SentencePiece compiles it
+
+
+@dataclass(frozen=True, eq=False)
+class WordPiece:
+    """Cuts text at spaces and around punctuation, then takes the longest token at each place of a word."""
+
+    unknown: int
+    lowercases: bool
+    strips_accents: bool
+
+
+TokenModel = BytePairs | SentencePiece | Unigram | WordPiece
+
+
+@dataclass(frozen=True, eq=False)
 class Vocabulary:
     description: str
     tokens: Strings  # in the order of their buffer
     kinds: NDArray[np.uint8]
-    model: BytePairs | SentencePiece
+    model: TokenModel
     bos: int | None
     eos: int | None
     padding: int
@@ -62,6 +86,18 @@ class Vocabulary:
     space_eaters: frozenset[int]  # the special tokens that swallow the white space after them
     chat_template: str | None
     generation: Mapping[str, object] = field(default_factory=dict)  # defaults for generation_config.json
+    separators: tuple[int, ...] = ()  # what comes between the texts of a pair
+    rank_template: str | None = None  # the prompt in which a decoder ranks. It has both fields above.
+    text_limit: int | None = None  # the most tokens of a text, for a model that reads whole texts
+
+    @property
+    def opening(self) -> tuple[int, ...]:
+        """What is put before a text."""
+        return (self.bos,) if self.adds_bos and self.bos is not None else ()
+
+    @property
+    def closing(self) -> tuple[int, ...]:
+        return (self.eos,) if self.adds_eos and self.eos is not None else ()
 
     @property
     def size(self) -> int:

@@ -1,11 +1,12 @@
 """Files that llama.cpp's own tools write, judged by llama.cpp."""
 
+import json
 import subprocess
 
 import pytest
 
 import ggmlc
-from ggmlc.frontends.models.architectures import ARCHITECTURES
+from ggmlc.frontends.models.architectures import ARCHITECTURES, ENCODERS
 from ggmlc.support.errors import GgmlcError
 from tests.helpers import cases
 from tests.helpers.generated import cleaned
@@ -42,11 +43,20 @@ def test_a_generated_model_has_llama_cpps_logits(generated, architecture, tmp_pa
 
 
 def test_every_other_generated_model_is_refused(generated):
-    others = [path for architecture, paths in generated.items() if architecture not in ARCHITECTURES for path in paths]
+    others = [path for name, paths in generated.items() if name not in ARCHITECTURES | ENCODERS for path in paths]
     assert len(others) > 50
     for path in others:
         with pytest.raises(GgmlcError, match=r"architecture|drafter"):
             traced(path)
+
+
+def drop_mask_buffers(folder):
+    """The converter stops at the causal masks that this checkpoint stores beside its weights."""
+    with (folder / "model.safetensors").open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = {name: entry for name, entry in json.loads(file.read(size)).items() if not name.endswith(".attn.bias")}
+        file.seek(8)
+        file.write(json.dumps(header, separators=",:").encode().ljust(size))
 
 
 def test_the_trained_gpt2_has_llama_cpps_tokens_and_logits(tmp_path):
@@ -54,7 +64,7 @@ def test_the_trained_gpt2_has_llama_cpps_tokens_and_logits(tmp_path):
 
     from tests.helpers import llama
 
-    path = converted("openai-community/gpt2")
+    path = converted("openai-community/gpt2", repair=drop_mask_buffers)
     model = ggmlc.load(ggmlc.compile(path, "cpu", tmp_path / "out"))
     tokens = model.tokenizer.encode(PROSE)
     assert tokens == Llama(str(path), vocab_only=True, verbose=False).tokenize(PROSE.encode())

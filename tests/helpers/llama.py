@@ -3,12 +3,13 @@
 import ctypes
 import os
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import llama_cpp
 import numpy as np
 
-from tests.helpers import cases
+from tests.helpers import cases, encoders
 
 
 @llama_cpp.llama_log_callback
@@ -29,34 +30,67 @@ def quantize(source, destination, kind):
     return destination
 
 
-def logits(path, tokens, lora=None, context=4096):
-    """In float32 throughout, on the file's float32 expansion: llama.cpp's quantised kernels round activations."""
+@contextmanager
+def loaded(path, context, **settings):
+    """A model and a context in float32 throughout. The file is expanded: quantised kernels round activations."""
     with tempfile.TemporaryDirectory() as folder:
         expanded = quantize(path, Path(folder) / "f32.gguf", "F32")
         model = llama_cpp.llama_model_load_from_file(os.fsencode(expanded), llama_cpp.llama_model_default_params())
         assert model, f"llama.cpp refuses {path}"
         parameters = llama_cpp.llama_context_default_params()
-        parameters.n_ctx, parameters.n_batch = context, max(len(tokens), 64)
+        parameters.n_ctx = context
         parameters.n_threads = parameters.n_threads_batch = 1
         parameters.type_k = parameters.type_v = llama_cpp.GGML_TYPE_F32
         parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        for name, value in settings.items():
+            setattr(parameters, name, value)
         session = llama_cpp.llama_init_from_model(model, parameters)
+        try:
+            yield model, session
+        finally:
+            llama_cpp.llama_free(session)
+            llama_cpp.llama_model_free(model)
+
+
+def decode(session, tokens):
+    batch = llama_cpp.llama_batch_init(len(tokens), 0, 1)
+    batch.n_tokens = len(tokens)
+    for i, token in enumerate(tokens):
+        batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = token, i, 1, 0, True
+    assert llama_cpp.llama_decode(session, batch) == 0
+    llama_cpp.llama_batch_free(batch)
+
+
+def logits(path, tokens, lora=None, context=4096):
+    with loaded(path, context, n_batch=max(len(tokens), 64)) as (model, session):
         if lora:
             adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(
                 llama_cpp.llama_adapter_lora_init(model, os.fsencode(lora))
             )
             assert llama_cpp.llama_set_adapters_lora(session, adapters, 1, (ctypes.c_float * 1)(1.0)) == 0
-        batch = llama_cpp.llama_batch_init(len(tokens), 0, 1)
-        batch.n_tokens = len(tokens)
-        for i, token in enumerate(tokens):
-            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = token, i, 1, 0, True
-        assert llama_cpp.llama_decode(session, batch) == 0
+        decode(session, tokens)
         size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-        result = np.ctypeslib.as_array(llama_cpp.llama_get_logits(session), (len(tokens), size)).copy()
-        llama_cpp.llama_batch_free(batch)
-        llama_cpp.llama_free(session)
-        llama_cpp.llama_model_free(model)
-    return result
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(session), (len(tokens), size)).copy()
+
+
+def pooled(path, sequences, ranks=False):
+    """Each sequence's vector, not normalised, or its score as llama.cpp's server gives it."""
+    settings = {"embeddings": True, "n_batch": 512, "n_ubatch": 512}
+    settings |= {"pooling_type": llama_cpp.LLAMA_POOLING_TYPE_RANK} if ranks else {}
+    with loaded(path, 512, **settings) as (model, session):
+        results, width = [], 1 if ranks else llama_cpp.llama_model_n_embd(model)
+        for tokens in sequences:
+            if memory := llama_cpp.llama_get_memory(session):
+                llama_cpp.llama_memory_clear(memory, True)
+            decode(session, tokens)
+            results.append(llama_cpp.llama_get_embeddings_seq(session, 0)[:width])
+    return np.array(results, np.float32)
+
+
+def case_pooled(name):
+    with tempfile.TemporaryDirectory() as folder:
+        path = encoders.CASES[name].write(Path(folder) / "model.gguf")
+        return pooled(path, encoders.SEQUENCES, ranks=name in encoders.RANKERS)
 
 
 def case_logits(name):
@@ -67,3 +101,4 @@ def case_logits(name):
 
 if __name__ == "__main__":
     np.savez_compressed(cases.RECORDING, **{name: case_logits(name) for name in cases.EVERY_CASE})
+    np.savez_compressed(encoders.RECORDING, **{name: case_pooled(name) for name in encoders.CASES})

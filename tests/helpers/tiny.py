@@ -139,7 +139,7 @@ class Model:
 
     def quantized(self, *kinds):
         """With the matrices in these types, by turns."""
-        floats = ("bias", "ffn_gate_inp", "conv1d")  # as llama.cpp leaves them
+        floats = ("bias", "ffn_gate_inp", "conv1d", "token_types", "position_embd")  # as llama.cpp leaves them
         matrices = [
             name for name, t in self.tensors.items() if t and len(t.shape) > 1 and not any(map(name.count, floats))
         ]

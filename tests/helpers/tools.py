@@ -1,7 +1,9 @@
 """The programs that the scripts in .ci install for the slow tests."""
 
 import os
+import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,8 +17,8 @@ needs_llama_source = pytest.mark.skipif(
 )
 
 
-def converted(repository, kind="f16", *options):
-    """A trained model through llama.cpp's own converter, which needs PyTorch. The result is kept."""
+def converted(repository, kind="f16", *options, repair=None):
+    """A trained model through llama.cpp's own converter, which needs PyTorch. `repair` edits a copy of its folder."""
     if not (path := LLAMA / f"{repository.split('/')[1]}-{kind}{''.join(options)}.gguf").exists():
         if not _TORCH_PYTHON:
             pytest.skip("needs GGMLC_TORCH_PYTHON, a Python that has torch, transformers and sentencepiece")
@@ -25,6 +27,9 @@ def converted(repository, kind="f16", *options):
         wanted, unwanted = ["*.json", "*.txt", "*.model", "*.jinja", "model.safetensors"], ["onnx/*"]
         folder = snapshot_download(repository, allow_patterns=wanted, ignore_patterns=unwanted)
         converter = [_TORCH_PYTHON, LLAMA / "source" / "convert_hf_to_gguf.py"]
-        subprocess.run([*converter, folder, "--outtype", kind, "--outfile", f"{path}.part", *options], check=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            if repair:
+                repair(folder := shutil.copytree(folder, Path(scratch, path.stem)))
+            subprocess.run([*converter, folder, "--outtype", kind, "--outfile", f"{path}.part", *options], check=True)
         Path(f"{path}.part").rename(path)
     return path

@@ -22,6 +22,14 @@ from ggmlc.tokenizer.saving import save_tokenizer
 Keys = dict[str, Any]  # a key without a dot is under `tokenizer.ggml`
 
 SHARED_NAMES = ["deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "llama-spm", "mpt", "phi-3", "starcoder"]
+MIXED_SCRIPTS = [
+    "The quick brown fox doesn't jump over 13 lazy dogs (costing $4.50).",
+    "Größere Straßen führen über São Paulo; ¿qué tal, İstanbul? Œuvre naïve à l'été.",
+    "Съешь же ещё этих мягких булок. Η γλώσσα της ΟΔΟΣ είναι ωραίος.",  # noqa: RUF001
+    "今天天气很好。東京で会いましょう、カタカナも。한국어 문장도 있습니다.",
+    "नमस्ते दुनिया, مرحبا بالعالم, שלום עולם, สวัสดีครับ 🦙 ﬁne ①",
+    "def f(x):\n\treturn x**2  # camelCase_and_snake",
+]
 BYTE_TOKENS = [f"<0x{value:02X}>" for value in range(256)]
 _ALPHABET = bytes_to_unicode()
 
@@ -90,6 +98,17 @@ def sentence_piece(
 ) -> Keys:
     table = _with_specials([*BYTE_TOKENS, *scores], controls, markers)
     return {"model": "llama", **table, "scores": [float(scores.get(text, 0)) for text in table["tokens"]], **keys}
+
+
+def word_piece(pieces: Sequence[str], **keys: Any) -> Keys:
+    """Its [CLS] is `<s>`, and its [SEP] is `</s>`."""
+    table = _with_specials(pieces, ["<unk>"], []) | {"eos_token_id": None, "mask_token_id": 2}
+    return {"model": "bert", **table, "seperator_token_id": 1, "unknown_token_id": 2, **keys}
+
+
+def unigram(scores: dict[str, float], **keys: Any) -> Keys:
+    table = _with_specials(list(scores), ["<unk>"], [])
+    return {"model": "t5", **table, "scores": [float(scores.get(text, 0)) for text in table["tokens"]], **keys}
 
 
 def gemma4(merges: Sequence[tuple[str, str]], others: Sequence[str] = (), **keys: Any) -> Keys:

@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,10 @@ from ggmlc.frontends.gguf.header import read_header
 from ggmlc.frontends.gguf.splits import SPLIT_RULES
 from ggmlc.frontends.gguf.vocabulary import read_vocabulary
 from ggmlc.tokenizer.spelling import decoded_texts
+from ggmlc.tokenizer.vocabulary import Unigram, WordPiece
+from tests.helpers.tools import LLAMA, needs_llama_source
 from tests.tokenizer.helpers import (
+    MIXED_SCRIPTS,
     SHARED_NAMES,
     Keys,
     byte_level,
@@ -23,6 +27,8 @@ from tests.tokenizer.helpers import (
     saved,
     sentence_piece,
     shared_file,
+    unigram,
+    word_piece,
 )
 
 # llama-cpp-python's logger cannot decode a message in which llama.cpp has cut a character in two.
@@ -48,6 +54,8 @@ def assert_same_as_llama_cpp(path: Path, texts: Sequence[str], folder: Path) -> 
             data = text.encode()
             count = llama_cpp.llama_tokenize(theirs, data, len(data), ids, len(ids), True, True)
             assert tokenizer.encode(text) == ids[:count], ascii(text)
+        if isinstance(vocabulary.model, WordPiece | Unigram):  # no model with these writes text
+            return
         tokens = range(vocabulary.size)
         assert set(tokenizer.stop_tokens) == {token for token in tokens if llama_cpp.llama_vocab_is_eog(theirs, token)}
         for token, ours in enumerate(decoded_texts(vocabulary)):
@@ -99,6 +107,35 @@ def test_sentence_piece(keys: Keys, levels: int, tmp_path: Path) -> None:
 def test_gemma4(tmp_path: Path) -> None:
     merges = random_merges((text.replace(" ", "▁").replace("\0", "").replace("<", "") for text in TEXTS), seed=5)
     check(gemma4(merges[:3000], ["\n\n\n"], controls=["<|tool_response>"], add_bos_token=False), tmp_path)
+
+
+@pytest.mark.parametrize("lowercase", [None, False])
+@pytest.mark.parametrize("strip_accents", [None, False, True])
+def test_word_piece(lowercase: bool | None, strip_accents: bool | None, tmp_path: Path) -> None:
+    characters = sorted({character for text in TEXTS for character in text + text.lower()} - {"\0", "▁", "q"})
+    pieces = [*characters, *("".join(merge) for merge in random_merges((re.sub(r"\W", "", t) for t in TEXTS), 7)[:900])]
+    keys = {"tokenizer.ggml.normalizer.lowercase": lowercase, "tokenizer.ggml.normalizer.strip_accents": strip_accents}
+    check(word_piece([*pieces, *(f"▁{piece}" for piece in pieces)]) | keys, tmp_path, TEXTS[:400])
+
+
+@pytest.mark.parametrize("keys", [{}, {"add_space_prefix": True}, {"remove_extra_whitespaces": True}], ids=str)
+def test_unigram(keys: Keys, tmp_path: Path) -> None:
+    """Texts of spaces alone, or with the mark for a space in them, are where SentencePiece and llama.cpp differ."""
+    rng, texts = random.Random(8), [f"{text}x".replace("▁", "") for text in TEXTS[:400] if "<" not in text]
+    merges = random_merges((text.replace(" ", "▁").replace("\0", "") for text in texts), seed=9)
+    check(unigram({t: -rng.uniform(1, 9) for t in [*"▁aeht\n中", *map("".join, merges)]}, **keys), tmp_path, texts)
+
+
+@needs_llama_source
+def test_a_real_word_piece_vocabulary(tmp_path: Path) -> None:
+    texts = generated_texts(1000, seed=10, specials=["[CLS]", "[MASK]"])
+    assert_same_as_llama_cpp(LLAMA / "source/models/ggml-vocab-bert-bge.gguf", [*texts, *MIXED_SCRIPTS], tmp_path)
+
+
+@needs_llama_source
+def test_a_real_unigram_vocabulary(tmp_path: Path) -> None:
+    texts = [text.replace("▁", "") for text in generated_texts(1000, seed=11, specials=["<s>", "</s>"])]
+    assert_same_as_llama_cpp(LLAMA / "source/models/ggml-vocab-nomic-bert-moe.gguf", [*texts, *MIXED_SCRIPTS], tmp_path)
 
 
 @pytest.mark.parametrize("name", SHARED_NAMES)

@@ -3,10 +3,12 @@
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ggmlc.frontends.gguf.header import read_header
-from ggmlc.support.errors import GgmlcError, UnsupportedModelError
+from ggmlc.support.errors import DamagedModelError, GgmlcError, UnsupportedModelError
+from ggmlc.tokenizer.character_maps import checked_map, compiled_map
 from tests.tokenizer.helpers import (
     SHARED_NAMES,
     Keys,
@@ -16,6 +18,8 @@ from tests.tokenizer.helpers import (
     saved,
     sentence_piece,
     shared_file,
+    unigram,
+    word_piece,
 )
 
 
@@ -126,3 +130,25 @@ def test_special_tokens_are_found_or_refused_however_many(tmp_path: Path) -> Non
 def test_invalid_unicode_is_refused(tmp_path: Path) -> None:
     with pytest.raises(GgmlcError, match="not valid Unicode"):
         saved(byte_level(), tmp_path).encode("a\udcff")
+
+
+def test_word_piece_folds_text_and_takes_the_longest_pieces(tmp_path: Path) -> None:
+    keys = word_piece(["▁un", "▁u", "able", "ab", "▁,", "▁中", "▁straße", "▁a"])
+    expected = ["<s>", "▁un", "able", "▁,", "▁中", "▁中", "▁straße", "<unk>", "<s>", "▁a", "</s>"]
+    assert tokens_of("ÜN\u200bable,中中\tStraße unabx<s>a", keys, tmp_path) == expected
+
+
+def test_unigram_maps_characters_and_takes_the_best_sum(tmp_path: Path) -> None:
+    table = np.frombuffer(compiled_map({"é": "b", "\t": " "}), np.uint8)
+    keys = unigram({"▁": -1, "▁a": -2, "▁ab": -1, "bc": -1, "c": -5}, remove_extra_whitespaces=True)
+    expected = ["▁a", "bc", "▁ab", "<unk>", "</s>"]
+    assert tokens_of(" aéc\t ab??", keys | {"precompiled_charsmap": table}, tmp_path) == expected
+
+
+def test_a_map_of_characters_that_leads_outside_itself_is_refused() -> None:
+    sound = compiled_map({"a": "b"})
+    far, value = (1 << 30).to_bytes(4, "little"), 4 + 4 * 513
+    assert checked_map(sound) == sound
+    for damaged in (sound[:-1], sound[:900], sound[:4] + far + sound[8:], sound[:value] + far + sound[value + 4 :]):
+        with pytest.raises(DamagedModelError):
+            checked_map(damaged)

@@ -6,11 +6,14 @@ from pathlib import Path
 from ggmlc.driver.calibration.texts import MOST_TOKENS, default_documents, user_documents, windows
 from ggmlc.driver.planning import Calibrated, Planner, stream_passes
 from ggmlc.driver.source import SourceModel
+from ggmlc.driver.tasks import task_of
 from ggmlc.driver.user_text import UserText
-from ggmlc.driver.verify.comparison import divergences
+from ggmlc.driver.verify.comparison import divergences, pooled_errors
+from ggmlc.driver.verify.pooled_reference import pooled_reading, sample_sequences
 from ggmlc.driver.verify.record import Record
 from ggmlc.driver.verify.reference import Reading
 from ggmlc.driver.verify.requests import compared_positions, requests_for, sample_tokens
+from ggmlc.ir.program import Program
 from ggmlc.passes import run_passes
 from ggmlc.passes.calibrate import calibrate, calibration_work
 from ggmlc.passes.float16 import FLOAT16_MAX, STREAM_DIVISOR
@@ -41,10 +44,23 @@ def calibrated(
     program = run_passes(planner.weighted, [fit], planner.observe)
 
     progress.stage("Measuring the error")
-    positions = compared_positions(requests_for(source.limits, graph, lossy=True))
-    measured = range(min(_MEASURED_TOKENS, context))
+    name = text.path.name.encode(errors="replace").decode() if text else "built-in"
+    if pooled := task_of(source).pooled(source):
+        sequences = sample_sequences(tokenizer, pooled, graph, context)
+        exact, own = (pooled_reading(each.main, sequences).results for each in (source.program, program))
+        return Calibrated(program, planner.stream_divisor, name, float(pooled_errors(exact, own).mean()))
+    divisor, kl = _recorded(source, program, planner.stream_divisor, tokenizer, folder)
+    return Calibrated(program, divisor, name, kl)
+
+
+def _recorded(
+    source: SourceModel, program: Program, divisor: int, tokenizer: Tokenizer, folder: Path
+) -> tuple[int, float]:
+    """Saves a generator's results for `verify`. Returns the divisor that its stream needs, and its KL divergence."""
+    positions = compared_positions(requests_for(source.limits, program.main, lossy=True))
+    measured = range(min(_MEASURED_TOKENS, source.limits.context))
     tokens = sample_tokens(tokenizer, max(positions[-1], measured[-1]) + 1)
-    exact, own, divisor = Reading(source.program.main, tokens), Reading(program.main, tokens), planner.stream_divisor
+    exact, own = Reading(source.program.main, tokens), Reading(program.main, tokens)
     # Rotation spreads the stream's few huge values, which may leave as much room as dividing it would.
     if max(own.peaks) * STREAM_DIVISOR < FLOAT16_MAX:
         divisor = source.traced.stream_divisor
@@ -53,4 +69,4 @@ def calibrated(
     runs = (measured[start : start + _POSITIONS_AT_ONCE] for start in range(0, len(measured), _POSITIONS_AT_ONCE))
     kl = sum(float(divergences(exact.logits(run), own.logits(run)).sum()) for run in runs) / len(measured)
     Record(exact.expected(positions).abridged(), own.expected(positions).abridged()).save(folder)
-    return Calibrated(program, divisor, text.path.name.encode(errors="replace").decode() if text else "built-in", kl)
+    return divisor, kl

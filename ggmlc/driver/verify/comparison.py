@@ -1,10 +1,11 @@
-"""Measures how far one set of logits is from another."""
+"""Measures how far one set of logits, vectors or scores is from another."""
 
 import numpy as np
 from msgspec import Struct
 
 from ggmlc.ir import ops
 from ggmlc.ir.node import Array
+from ggmlc.runtime.framing import unit_vectors
 
 
 class Comparison(Struct):
@@ -15,6 +16,22 @@ class Comparison(Struct):
     top1_agreement: float
     perplexity: float
     source_perplexity: float
+
+
+class PooledComparison(Struct):
+    """For a model that embeds or ranks."""
+
+    texts: int
+    relative_error: float  # the largest over the texts
+    error_limit: float
+    least_cosine: float | None  # between a text's vector and the file's; None for scores
+
+
+def pooled_errors(expected: Array, actual: Array) -> Array:
+    """For each text. Scores are logits, which may be near zero, so their error is relative to their usual size."""
+    if expected.shape[1] == 1:
+        return np.asarray(abs(actual - expected)[:, 0] / max(np.sqrt(np.square(expected).mean()), 1))
+    return np.asarray(np.linalg.norm(unit_vectors(actual) - unit_vectors(expected), axis=1))
 
 
 class Tally:

@@ -57,9 +57,8 @@ class Reading:
         self._sketches: dict[str, Array] = {}
 
         def observe(node: Op, result: Array) -> None:
-            if node.is_float and result.size and not isinstance(node, ops.CausalMask):
-                layer = body.layer_of[node]
-                self.peaks[layer] = max(self.peaks[layer], float(result.max()), -float(result.min()))
+            layer = body.layer_of[node]
+            self.peaks[layer] = max(self.peaks[layer], peak_of(node, result))
             if node in names:
                 self._sketches[names[node]] = sketch(result)
 
@@ -79,6 +78,12 @@ class Reading:
         tokens = np.broadcast_to(np.arange(logits.shape[1], dtype=np.int32), logits.shape)
         sketches = {name: rows[sketched] for name, rows in self._sketches.items()}
         return Expected(np.array(positions), tokens, logits, sketched, sketches, np.array(self.peaks))
+
+
+def peak_of(node: Op, value: Array) -> float:
+    """The largest magnitude of an activation. Other values count as zero."""
+    is_activation = node.is_float and value.size and not isinstance(node, ops.Mask)
+    return max(float(value.max()), -float(value.min())) if is_activation else 0.0
 
 
 def sketch(value: Array) -> Array:

@@ -5,11 +5,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ggmlc.driver import samples
+from ggmlc.driver.tasks import Evidence
+from ggmlc.driver.verify.outcome import Fault
+from ggmlc.runtime.model import Model
 from ggmlc.runtime.tokenizer import Tokenizer
 from ggmlc.tokenizer.saving import save_tokenizer
 from ggmlc.tokenizer.vocabulary import Vocabulary
 
 _BATCH = 4096  # tokens
+
+
+def tokenizer_fault(evidence: Evidence, model: Model) -> Fault | None:
+    vocabulary = (evidence.origin or evidence.source).vocabulary
+    if not (difference := tokenizer_difference(vocabulary, model.artifact.path, model.tokenizer)):
+        return None
+    text = f"The artefact's tokenizer is not the file's: {difference}. Check --source, or compile it anew."
+    return Fault(text, "the tokenizer")
 
 
 def tokenizer_difference(vocabulary: Vocabulary, folder: Path, saved: Tokenizer) -> str | None:

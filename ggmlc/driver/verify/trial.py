@@ -3,30 +3,26 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from ggmlc.artifact.folder import Artifact
-from ggmlc.driver.planning import stream_passes, weight_passes
+from ggmlc.driver.planning import as_compiled
 from ggmlc.driver.source import SourceModel
 from ggmlc.driver.tasks import Evidence
 from ggmlc.driver.verify.comparison import Comparison, Tally, divergences, logit_error
+from ggmlc.driver.verify.outcome import GENAI, Fault, Outcome
 from ggmlc.driver.verify.record import Record
 from ggmlc.driver.verify.reference import Expected, Reading, first_divergence, sketch
 from ggmlc.driver.verify.requests import compared_positions, for_emulator, requests_for, sample_tokens
 from ggmlc.driver.verify.text_measure import measure_text
-from ggmlc.driver.verify.tokenizer_check import tokenizer_difference
+from ggmlc.driver.verify.tokenizer_check import tokenizer_fault
 from ggmlc.ir.node import Array
-from ggmlc.passes import run_passes
 from ggmlc.passes.float16 import FLOAT16_MAX
 from ggmlc.runtime.model import Model
-from ggmlc.support.errors import GgmlcError, quoted
 from ggmlc.targets import get_target
 from ggmlc.targets.base import Progress
 from ggmlc.targets.session import Runner
-
-GENAI = "OpenVINO GenAI's pipeline"
 
 _SINGLES, _PIECE, _PROMPTS = 4, 256, 12
 
@@ -43,31 +39,13 @@ _UNCROSSED = "The emulator is too slow for a long text, so sliding windows and p
 _ONLY_LOSS = "The artefact's own weights cannot be worked out from this file, so only the size of its loss was checked."
 
 
-class Fault(NamedTuple):
-    text: str
-    where: str | None = None
-
-
-class Outcome(NamedTuple):
-    comparison: Comparison
-    faults: list[Fault]
-    notes: list[str]
-
-
 def verify_generation(artifact: Artifact, evidence: Evidence, progress: Progress) -> Outcome:
-    manifest, source = artifact.manifest, evidence.source
-    graph = source.program.main
-    if (graph.result.width, len(graph.layers)) != (manifest.model.vocabulary, manifest.model.layers):
-        raise GgmlcError(f"{source.file.name} is another model.", f"Give {quoted(manifest.source.name)} as --source.")
     progress.stage("Comparing logits")
     model = Model(artifact)
-    trial = Trial(model, source, evidence.origin)
+    trial = Trial(model, evidence.source, evidence.origin)
     comparison, fault = trial.run(evidence, progress)
-    faults = [fault] if fault else []
-    if difference := tokenizer_difference((evidence.origin or source).vocabulary, artifact.path, model.tokenizer):
-        text = f"The artefact's tokenizer is not the file's: {difference}. Check --source, or compile it anew."
-        faults.append(Fault(text, "the tokenizer"))
-    return Outcome(comparison, faults, [*model.notes, *trial.notes])
+    faults = [fault, tokenizer_fault(evidence, model)]
+    return Outcome(comparison, list(filter(None, faults)), [*model.notes, *trial.notes])
 
 
 class Trial:
@@ -129,9 +107,7 @@ class Trial:
     def _as_compiled(self) -> Expected:
         """For an artefact that was not calibrated."""
         assert self._origin
-        manifest = self._manifest
-        passes = weight_passes(get_target(manifest.target), manifest.options, calibrates=False)
-        program = run_passes(self._origin.program, passes + stream_passes(manifest.stream_divisor))
+        program = as_compiled(self._origin.program, self._manifest)
         return Reading(program.main, self._text[:-1]).expected(self._positions)
 
     def _with_own_stream(self, own: Expected) -> Expected:

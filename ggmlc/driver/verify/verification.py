@@ -1,4 +1,4 @@
-"""`verify`: checks an artefact's files, its tokenizer and its logits against the GGUF file that it was made from."""
+"""`verify`: checks an artefact's files, its tokenizer and its results against the GGUF file that it was made from."""
 
 import math
 from functools import partial
@@ -8,13 +8,13 @@ from typing import Literal
 from msgspec import Struct
 
 from ggmlc.artifact.folder import Artifact
-from ggmlc.artifact.manifest import Source
+from ggmlc.artifact.manifest import Manifest, Source
 from ggmlc.driver.provenance import source_path
 from ggmlc.driver.source import SourceModel, StrPath
 from ggmlc.driver.tasks import Evidence, task_of
 from ggmlc.driver.user_text import UserText
-from ggmlc.driver.verify.comparison import Comparison
-from ggmlc.driver.verify.trial import GENAI, Fault
+from ggmlc.driver.verify.comparison import Comparison, PooledComparison
+from ggmlc.driver.verify.outcome import GENAI, Fault
 from ggmlc.frontends.gguf.locations import open_file
 from ggmlc.frontends.gguf.model_file import ModelFile, open_model
 from ggmlc.runtime.model import open_intact
@@ -30,7 +30,7 @@ _SAME_VALUES = 1e-4  # the KL divergence from a file that only stores the same v
 class Verification(Struct):
     verdict: Verdict
     files: int
-    comparison: Comparison | None
+    comparison: Comparison | PooledComparison | None
     divergence: str | None  # where a mismatch begins
     notes: list[str]
     faults: list[str]  # why it failed, each with the next step
@@ -59,6 +59,8 @@ def verify(
     user_text = UserText(Path(text)) if text else None
     artifact = open_intact(Path(path))
     manifest = artifact.manifest
+    if max_kl is not None and manifest.pooled:
+        raise GgmlcError("--max-kl applies only to a model that generates text.", "Leave it out.")
     notes = [defect.text for defect in manifest.defects if not defect.fatal]
     faults = [Fault(defect.text, GENAI) for defect in manifest.defects if defect.fatal]
     adapter = _adapter(artifact, lora, notes)
@@ -69,10 +71,11 @@ def verify(
         read = partial(
             SourceModel,
             lora=adapter,
-            choose_limits=lambda trained_context: manifest.limits,
+            choose_limits=lambda config: manifest.limits,
             ignored_keys=manifest.options.ignore_key,
         )
         model = read(file)
+        _require_same_shape(model, manifest)
         origin: SourceModel | None = model
         if file.size > _MORE_PRECISE * manifest.source.size:
             compiled = _recorded(artifact, manifest.source, "--source", [])
@@ -81,7 +84,8 @@ def verify(
         comparison, found, remarks = task_of(model).verify(artifact, evidence, progress or Silent())
         notes += remarks
         faults += [fault for fault in found if not (faults and fault.where == GENAI)]
-        verdict = "match" if manifest.weights.exact and (origin is model or comparison.kl < _SAME_VALUES) else "lossy"
+        distance = comparison.kl if isinstance(comparison, Comparison) else comparison.relative_error**2
+        verdict = "match" if manifest.weights.exact and (origin is model or distance < _SAME_VALUES) else "lossy"
     elif user_text:
         raise GgmlcError(
             "--text needs the GGUF file, which has moved or changed.",
@@ -97,8 +101,17 @@ def verify(
     )
 
 
-def _beyond(max_kl: float | None, comparison: Comparison | None) -> list[str]:
-    if max_kl is None or (comparison and comparison.kl <= max_kl):
+def _require_same_shape(model: SourceModel, manifest: Manifest) -> None:
+    graph = model.program.main
+    theirs = model.program.task, graph.result.width, len(graph.layers)
+    if theirs != (manifest.task, manifest.result.width, manifest.model.layers) or (
+        model.embedding_rows < manifest.model.vocabulary
+    ):
+        raise GgmlcError(f"{model.file.name} is another model.", f"Give {quoted(manifest.source.name)} as --source.")
+
+
+def _beyond(max_kl: float | None, comparison: Comparison | PooledComparison | None) -> list[str]:
+    if max_kl is None or isinstance(comparison, PooledComparison) or (comparison and comparison.kl <= max_kl):
         return []
     if comparison is None:
         return ["--max-kl needs the logits to be compared, and they were not. Give the GGUF file with --source."]

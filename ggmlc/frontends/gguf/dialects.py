@@ -44,7 +44,7 @@ _UNSET: dict[str, tuple[object, ...]] = {
 }
 _KEYS_OF_OTHER_PARTS = re.compile(
     r"(vision|audio|mm)\.|(image|video|vision|audio|sound)_\w*(_id|_index)$|spatial_merge_size$"
-    r"|max_position_embeddings$|rope\.mrope_interleaved$"
+    r"|max_position_embeddings$|rope\.mrope_interleaved$|normalize_embeddings$"
 )
 _TENSORS_OF_OTHER_PARTS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 _TENSORS = {

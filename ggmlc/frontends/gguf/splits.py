@@ -13,6 +13,7 @@ class SplitRule(NamedTuple):
     patterns: tuple[str, ...]
     whole_words: WholeWords = WholeWords.NONE
     adds_bos: bool = False  # unless the file says otherwise
+    adds_separator: bool = False  # likewise, between the texts of a pair
 
 
 def _any_of(ranges: str) -> str:
@@ -64,7 +65,10 @@ def _by_case(number: str, suffix: str = "") -> str:
 _RULES = {
     "default": SplitRule((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     "falcon": SplitRule((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum": SplitRule((_GPT2,)),
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum modern-bert": SplitRule(
+        (_GPT2,)
+    ),
+    "roberta-bpe jina-v1-en": SplitRule((_GPT2,), adds_separator=True),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": SplitRule((_DIGIT, _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": SplitRule(
         (_gpt4(_THREE_DIGITS),), WholeWords.ALL, adds_bos=True

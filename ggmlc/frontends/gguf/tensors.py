@@ -21,9 +21,9 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self.file.tensors and name not in self._hidden
 
-    def hide(self, pattern: str) -> list[str]:
+    def hide(self, *patterns: str) -> list[str]:
         """From now on, the file seems to lack the tensors that match. Returns their names."""
-        names = fnmatch.filter(self.file.tensors, pattern)
+        names = [name for pattern in patterns for name in fnmatch.filter(self.file.tensors, pattern)]
         self._hidden.update(names)
         self.skip(names)
         return names

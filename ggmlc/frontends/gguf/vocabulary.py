@@ -2,7 +2,7 @@
 
 # ruff: noqa: RUF001 (DeepSeek spells its tokens with full-width bars)
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,19 @@ from ggmlc.frontends.gguf.metadata import Metadata
 from ggmlc.frontends.gguf.splits import GEMMA4_RULE, SPLIT_RULES
 from ggmlc.support.errors import DamagedModelError, UnsupportedModelError, quoted
 from ggmlc.support.strings import Strings
-from ggmlc.tokenizer.vocabulary import MAX_TOKEN_SIZE, BytePairs, Kind, SentencePiece, Vocabulary
+from ggmlc.tokenizer.vocabulary import (
+    MAX_TOKEN_SIZE,
+    BytePairs,
+    Kind,
+    SentencePiece,
+    TokenModel,
+    Unigram,
+    Vocabulary,
+    WordPiece,
+)
 
 # The supported values of `tokenizer.ggml.model`, with the BOS and EOS of a file that names none.
-_DEFAULT_IDS = {"gpt2": (11, 11), "llama": (1, 2), "gemma4": (None, None)}
+_DEFAULT_IDS = {"gpt2": (11, 11), "llama": (1, 2), "gemma4": (None, None), "bert": (101, 102), "t5": (None, 1)}
 # By GGUF token type: undefined, normal, unknown, control, user-defined, unused, byte.
 _KINDS = np.array([Kind.UNUSED, Kind.TEXT, Kind.CONTROL, Kind.CONTROL, Kind.MARKER, Kind.UNUSED, Kind.BYTE], np.uint8)
 
@@ -44,16 +53,19 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     if family not in _DEFAULT_IDS:
         raise _unsupported("tokenizer model", family)
     tokens = _Tokens(keys)
-    description, model, adds_bos = _read_model(keys, family, len(tokens.texts))
+    description, model, adds_bos, adds_separator = _read_model(keys, family, tokens)
     adds_bos = keys.flag("add_bos_token", adds_bos) or family == "gemma4"  # its early files say no, wrongly
-    adds_eos = keys.flag("add_eos_token", False)
+    adds_eos = keys.flag("add_eos_token", family == "t5")
     default_bos, default_eos = _DEFAULT_IDS[family]
     bos, eos = tokens.role("bos", default_bos), tokens.role("eos", default_eos)
+    separator = tokens.role("seperator") if keys.flag("add_sep_token", adds_separator) else None  # so spelt in GGUF
+    if family == "bert":  # each text has [CLS] before it and [SEP] after it, whatever the keys say
+        adds_bos, adds_eos, eos, separator = True, True, tokens.role("seperator", default_eos), None
     for role, added, token in (("BOS", adds_bos, bos), ("EOS", adds_eos, eos)):
         if added and token is None:
             raise DamagedModelError(f"The tokenizer adds a {role} token to every text, but does not name one.")
     stop_tokens = _settle_stop_tokens(tokens, eos)
-    padding = keys.integer("padding_token_id", -1)  # valid files have -1 here too, stored unsigned
+    padding = keys.integer("padding_token_id", 0 if family in ("bert", "t5") else -1)  # -1 may be stored unsigned
     return Vocabulary(
         description=description,
         tokens=tokens.texts,
@@ -67,6 +79,8 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         stop_tokens=stop_tokens,
         space_eaters=_space_eaters(tokens, metadata.text("general.name", "")),
         chat_template=metadata.text("tokenizer.chat_template", "") or None,
+        separators=tuple(token for token in (eos if adds_eos else None, separator) if token is not None),
+        rank_template=metadata.text("tokenizer.chat_template.rerank", "") or None,
     )
 
 
@@ -96,6 +110,17 @@ class _Tokens:
             raise self._keys.invalid(key, f"below {len(ids):,}, the number of tokens")
         return token
 
+    def unknown(self, default: int) -> int:
+        if (token := self.role("unknown", default)) is None:
+            raise DamagedModelError("The tokenizer names no token for unknown text.")
+        return token
+
+    def scores(self) -> NDArray[np.float32]:
+        scores = _per_token(self._keys, "scores", len(self.texts), default=0).astype(np.float32)
+        if not np.isfinite(scores).all():
+            raise self._keys.invalid("scores", "a list of finite numbers")
+        return scores
+
     def listed(self, key: str) -> list[int]:
         """Ollama's files may give a role to several tokens."""
         ids = self._keys.array(key).tolist() if key in self._keys else []
@@ -111,13 +136,22 @@ class _Tokens:
         return next(iter(found), None)
 
 
-def _read_model(keys: Metadata, family: str, size: int) -> tuple[str, BytePairs | SentencePiece, bool]:
-    """A description, the model, and whether it adds BOS by default."""
+class _Model(NamedTuple):
+    description: str
+    model: TokenModel
+    adds_bos: bool = False  # unless the file says otherwise
+    adds_separator: bool = False
+
+
+def _read_model(keys: Metadata, family: str, tokens: _Tokens) -> _Model:
     if family == "llama":
-        scores = _per_token(keys, "scores", size, default=0).astype(np.float32)
-        if not np.isfinite(scores).all():
-            raise keys.invalid("scores", "a list of finite numbers")
-        return "SentencePiece", SentencePiece(scores, keys.flag("add_space_prefix", True)), True
+        return _Model("SentencePiece", SentencePiece(tokens.scores(), keys.flag("add_space_prefix", True)), True)
+    if family == "t5":
+        return _Model("unigram", _unigram(keys, tokens))
+    if family == "bert":
+        lowercases = keys.flag("normalizer.lowercase", True)
+        strips_accents = keys.flag("normalizer.strip_accents", lowercases)
+        return _Model("WordPiece", WordPiece(tokens.unknown(100), lowercases, strips_accents))
     if (scheme := keys.text("metaspace.prepend_scheme", "never")) != "never":
         raise _unsupported("space prefix scheme", scheme)
     if family == "gemma4":
@@ -127,7 +161,18 @@ def _read_model(keys: Metadata, family: str, size: int) -> tuple[str, BytePairs 
     else:
         raise _unsupported("split rule", name)
     merges = _bounded_strings(keys, "merges", MAX_TOKEN_SIZE + 1)
-    return description, BytePairs(merges, rule.patterns, rule.whole_words, family == "gpt2"), rule.adds_bos
+    model = BytePairs(merges, rule.patterns, rule.whole_words, family == "gpt2")
+    return _Model(description, model, rule.adds_bos, rule.adds_separator)
+
+
+def _unigram(keys: Metadata, tokens: _Tokens) -> Unigram:
+    """llama.cpp puts a space before a text whose spaces it squeezes, whatever `add_space_prefix` says."""
+    if keys.flag("normalizer.nfc", False):
+        raise _unsupported("normaliser", "nfc")
+    squeezes = keys.flag("remove_extra_whitespaces", False)
+    prefixed = keys.flag("add_space_prefix", False) or squeezes
+    character_map = keys.array("precompiled_charsmap").tobytes() if "precompiled_charsmap" in keys else b""
+    return Unigram(tokens.scores(), tokens.unknown(2), prefixed, squeezes, character_map)
 
 
 def _settle_stop_tokens(tokens: _Tokens, eos: int | None) -> tuple[int, ...]:

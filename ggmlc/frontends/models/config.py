@@ -4,12 +4,15 @@ import numpy as np
 from msgspec import Struct
 
 from ggmlc.frontends.gguf.metadata import MAX_SIZE, Metadata
+from ggmlc.ir.program import Task
 
 MAX_LAYERS = 512
 
 
 class Config(Struct, frozen=True):
     architecture: str
+    task: Task
+    causal: bool  # a token attends only to itself and to those before it
     keys: Metadata  # the keys of this architecture, without their prefix
     width: int
     layers: int
@@ -18,11 +21,12 @@ class Config(Struct, frozen=True):
     skipped_layers: range  # they predict further tokens for speculative decoding, and do not affect the answer
 
     @classmethod
-    def read(cls, architecture: str, keys: Metadata) -> "Config":
+    def read(cls, architecture: str, task: Task, causal: bool, keys: Metadata) -> "Config":
         width, blocks = keys.size("embedding_length"), keys.size("block_count", most=MAX_LAYERS)
         layers = blocks - keys.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
         experts = keys.size("expert_count", 0, least=0)
-        return cls(architecture, keys, width, layers, keys.size("context_length"), experts, range(layers, blocks))
+        context = keys.size("context_length")
+        return cls(architecture, task, causal, keys, width, layers, context, experts, range(layers, blocks))
 
     def per_layer(self, key: str, default: int | None = None, *, least: int = 1) -> list[int]:
         """A size for each layer, from a key that holds either one size or a list of them."""

@@ -1,5 +1,6 @@
 """What blocks are given while a model is traced."""
 
+from abc import ABC, abstractmethod
 from typing import Protocol
 
 from msgspec import Struct
@@ -11,34 +12,86 @@ from ggmlc.frontends.models.projections import Adapter, Projection, Projections
 from ggmlc.ir import ops
 from ggmlc.ir.graph import IDS, POSITIONS, PRESENT
 from ggmlc.ir.node import Op
-from ggmlc.ir.state import RecurrentState, State
+from ggmlc.ir.state import KVCache, RecurrentState, State
 from ggmlc.ir.types import BATCH, PAST, TOKENS, Kind, TensorType
+from ggmlc.support.errors import UnsupportedModelError
 from ggmlc.support.once import Once
 
 
-class Tracer:
+class Tracer(ABC):
     """What all the layers of a graph share: its inputs, its states, and values that are made only once."""
 
+    positions: Op
     embedded: Op  # the input of the first layer
 
     def __init__(self, config: Config, tensors: Tensors, adapter: Adapter | None, context: int) -> None:
         self.config, self.tensors, self.adapter, self.context = config, tensors, adapter, context
         self.projections = Projections(tensors, adapter)
         self.ids = ops.Input(IDS, TensorType((BATCH, TOKENS), Kind.INT))
-        self.positions = ops.Input(POSITIONS, TensorType((BATCH, TOKENS), Kind.INT))
-        self.present = ops.Input(PRESENT, TensorType((BATCH, PAST + TOKENS), Kind.INT))
-        self.real = ops.RealTokens(self.present, self.ids)
         self.states: list[State] = []
         self.notes: list[str] = []  # for the user
         self.once = Once()
 
-    def count(self, kind: type[State]) -> int:
-        return sum(isinstance(state, kind) for state in self.states)
+    @abstractmethod
+    def mask(self, window: int | None) -> Op:
+        """What attention adds to its scores. Layers with the same window share it."""
+
+    def cached(self, keys: Op, values: Op) -> tuple[Op, Op]:
+        """All the keys and values that a layer attends to, given those of this step's tokens."""
+        return keys, values
+
+    @property
+    def real(self) -> Op:
+        """For recurrent layers: which of this step's tokens are not padding."""
+        raise self._stateless()
+
+    def recurrent_input(self, kind: str, *shape: int) -> ops.Input:
+        raise self._stateless()
+
+    def _stateless(self) -> UnsupportedModelError:
+        return UnsupportedModelError("A model with recurrent layers can generate text, but not embed or rank it.")
+
+
+class StepTracer(Tracer):
+    """For a graph that continues a text, and keeps what it needs of that text as state."""
+
+    def __init__(self, config: Config, tensors: Tensors, adapter: Adapter | None, context: int) -> None:
+        super().__init__(config, tensors, adapter, context)
+        self.positions = ops.Input(POSITIONS, self.ids.type)
+        self.present = ops.Input(PRESENT, TensorType((BATCH, PAST + TOKENS), Kind.INT))
+
+    def mask(self, window: int | None) -> Op:
+        return self.once(("mask", window), lambda: ops.CausalMask(self.present, self.ids, window))
+
+    def cached(self, keys: Op, values: Op) -> tuple[Op, Op]:
+        """Gives the layer a KV cache. Runtimes expect the caches to be numbered without gaps."""
+        number = sum(isinstance(state, KVCache) for state in self.states) // 2
+        caches = KVCache.appending(f"{number}.key", keys), KVCache.appending(f"{number}.value", values)
+        self.states += caches
+        return caches[0].value, caches[1].value
+
+    @property
+    def real(self) -> Op:
+        return self.once("real", lambda: ops.RealTokens(self.present, self.ids))
 
     def recurrent_input(self, kind: str, *shape: int) -> ops.Input:
         """The next state of its kind. Runtimes expect each kind to be numbered without gaps."""
         number = sum(state.suffix.startswith(f"{kind}.") for state in self.states)
         return RecurrentState.past(f"{kind}.{number}", *shape)
+
+
+class TextTracer(Tracer):
+    """For a graph that reads whole texts."""
+
+    def __init__(self, config: Config, tensors: Tensors, adapter: Adapter | None, context: int) -> None:
+        super().__init__(config, tensors, adapter, context)
+        self.present = ops.Input(PRESENT, self.ids.type)
+        self.positions = ops.Positions(self.present)
+
+    def mask(self, window: int | None) -> Op:
+        if self.config.causal:
+            return self.once(("mask", window), lambda: ops.CausalMask(self.present, self.ids, window))
+        return self.once(("mask", window), lambda: ops.TwoWayMask(self.present, window))
 
 
 class Scope(Struct, frozen=True):

@@ -5,6 +5,7 @@ from ggmlc.ir.ops.arithmetic import (
     Binary,
     Clamp,
     Divide,
+    ExactGelu,
     Gelu,
     LayerNorm,
     MatMul,
@@ -28,6 +29,7 @@ from ggmlc.ir.ops.attention import (
     Append,
     Attention,
     CausalMask,
+    Mask,
     PositionFunction,
     QueryTemperature,
     Rotary,
@@ -36,6 +38,7 @@ from ggmlc.ir.ops.attention import (
 from ggmlc.ir.ops.recurrent import CausalConvolution, DeltaRule, RealTokens, SelectiveScan
 from ggmlc.ir.ops.tensor import Concat, Constant, Input, Reshape, Scalar, Slice, Take, Transpose, Unsqueeze
 from ggmlc.ir.ops.weighted import Embedding, ExpertLinear, Linear, one_hot
+from ggmlc.ir.ops.whole_text import Pooling, PoolingWeights, Positions, TwoWayMask
 
 __all__ = [
     "MASKED",
@@ -51,15 +54,20 @@ __all__ = [
     "DeltaRule",
     "Divide",
     "Embedding",
+    "ExactGelu",
     "ExpertLinear",
     "Gelu",
     "Input",
     "LayerNorm",
     "Linear",
+    "Mask",
     "MatMul",
     "Multiply",
     "Norm",
+    "Pooling",
+    "PoolingWeights",
     "PositionFunction",
+    "Positions",
     "QueryTemperature",
     "RealTokens",
     "Reshape",
@@ -80,6 +88,7 @@ __all__ = [
     "Tanh",
     "TopK",
     "Transpose",
+    "TwoWayMask",
     "Unary",
     "Unsqueeze",
     "one_hot",

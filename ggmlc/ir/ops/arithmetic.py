@@ -71,19 +71,19 @@ class SoftCap(Unary):
         return np.asarray(np.tanh(x / np.float32(self.cap)) * np.float32(self.cap))
 
 
-def _sigmoid(x: Array) -> Array:
+def sigmoid(x: Array) -> Array:
     with np.errstate(over="ignore"):
         return np.asarray(1 / (1 + np.exp(-x)))
 
 
 class Sigmoid(Unary):
     def apply(self, x: Array) -> Array:
-        return _sigmoid(x)
+        return sigmoid(x)
 
 
 class Silu(Unary):
     def apply(self, x: Array) -> Array:
-        return np.asarray(x * _sigmoid(x))
+        return np.asarray(x * sigmoid(x))
 
 
 class Gelu(Unary):
@@ -94,6 +94,13 @@ class Gelu(Unary):
 
     def apply(self, x: Array) -> Array:
         return np.asarray(0.5 * x * (1 + np.tanh(self.SLOPE * x * (1 + self.CUBIC * x * x))))
+
+
+class ExactGelu(Unary):
+    def apply(self, x: Array) -> Array:
+        from scipy.special import ndtr  # SciPy is slow to load, and compiling does not need it
+
+        return np.asarray(x * ndtr(x))
 
 
 class Softplus(Unary):

@@ -73,6 +73,15 @@ class Rotary(Op):
         return np.concatenate([x[..., :span] * value(self.cos) + turned * value(self.sin), x[..., span:]], -1)
 
 
+class Mask(Op):
+    """What attention adds to its scores: 0 where a query may attend to a key, and MASKED elsewhere."""
+
+
+def additive(allowed: Array) -> Array:
+    """The mask for booleans of [batch, queries, keys]."""
+    return np.where(allowed, np.float32(0), np.float32(MASKED))[:, None]
+
+
 def causal_mask(present: Array, tokens: int, window: int | None) -> Array:
     """What to add to the scores of the last `tokens` slots, given which slots of [batch, slots] hold a token."""
     slots = np.arange(present.shape[1])
@@ -81,11 +90,11 @@ def causal_mask(present: Array, tokens: int, window: int | None) -> Array:
         # Distance counts tokens, not slots, because a fixed cache has empty slots between the past and the new tokens.
         ranks = present.cumsum(1)
         allowed &= ranks[:, None, :] > ranks[:, -tokens:, None] - window
-    return np.where(allowed, np.float32(0), np.float32(MASKED))[:, None]
+    return additive(allowed)
 
 
-class CausalMask(Op):
-    """0 where a new token may attend, and MASKED elsewhere. Only the shape of `ids` is used."""
+class CausalMask(Mask):
+    """Lets each new token attend to itself and to those before it. Only the shape of `ids` is used."""
 
     present: Op  # [batch, past + tokens]: 1 for a token, 0 for padding
     ids: Op
@@ -129,7 +138,7 @@ class Attention(Op):
         (batch, _, tokens, size), (_, _, slots, _) = self.queries.shape, self.keys.shape
         heads, cached_heads = self.queries.size(1), self.keys.size(1)
         require(heads % cached_heads == 0 and self.keys.shape == (batch, cached_heads, slots, size), "heads differ")
-        require(self.mask.type == TensorType((batch, 1, tokens, slots)), "the mask does not fit")
+        require(self.mask.type in [TensorType((batch, 1, n, slots)) for n in (tokens, 1)], "the mask does not fit")
         require(self.sinks is None or self.sinks.shape == (1, heads, 1, 1), "needs one sink for each head")
         return self.queries.type
 
@@ -138,8 +147,9 @@ class Attention(Op):
         return self.queries.size(1) // self.keys.size(1)
 
     def evaluate(self, value: Values) -> Array:
-        queries, mask = value(self.queries), value(self.mask)
+        queries = value(self.queries)
         keys, values = value(self.keys).repeat(self.group, 1), value(self.values).repeat(self.group, 1)
+        mask = np.broadcast_to(value(self.mask), (len(queries), 1, queries.shape[2], keys.shape[2]))
 
         def attend(rows: slice) -> Array:
             scores = queries[:, :, rows] @ keys.swapaxes(2, 3) * self.scale

@@ -36,7 +36,9 @@ def soc_version(name: str) -> str:
 
 def cache_lengths(cache: HostCache, limits: Limits) -> list[int]:
     """An OM has a few fixed shapes, called gears. A dynamic KV cache also gets a short gear, for short texts."""
-    return [cache.length] if cache.length else sorted({limits.context // _SHORT_CACHE_SHARE or 1, limits.context})
+    if cache.length or not cache.entries:
+        return [cache.length or 0]
+    return sorted({limits.context // _SHORT_CACHE_SHARE or 1, limits.context})
 
 
 def arguments(model: ModelProto, cache: HostCache, limits: Limits, soc: str) -> list[str]:

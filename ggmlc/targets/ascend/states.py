@@ -44,7 +44,7 @@ def write_portable(plan: OnnxPlan, folder: Path, progress: Progress) -> dict[str
         PORTABLE.payload,
         writer.store_payload(PORTABLE.payload, located(model, locations)),
         [RefData(tensor, locations.get(tensor.name)) for tensor in (*caches.values(), *weights)],
-        None if plan.host_cache.length else DynamicCache(False, True, LAYOUTS[0]),
+        None if plan.host_cache.length or not caches else DynamicCache(False, True, LAYOUTS[0]),
     )
     return writer.write(bundle, folder, progress)
 

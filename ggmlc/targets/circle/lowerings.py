@@ -11,7 +11,7 @@ from ggmlc.ir.node import Array, Op
 from ggmlc.passes import decompose
 from ggmlc.targets.circle.blocks import SCALE_SIZE, block_format
 from ggmlc.targets.circle.builder import ABSENT, Builder, Tensor, shape_of
-from ggmlc.targets.table import MIXTURE_OPS, NO_SINKS, RECURRENT_OPS, Condition, OpTable
+from ggmlc.targets.table import HOST_OPS, MIXTURE_OPS, NO_SINKS, RECURRENT_OPS, Condition, OpTable
 from ggmlc.weights.linear_formats import q8_0
 
 TABLE: OpTable[Builder] = OpTable("Circle")
@@ -37,6 +37,7 @@ _direct(ops.Multiply, "MUL", "MulOptions", _FOUR_AXES)
 _direct(ops.Tanh, "TANH")
 _direct(ops.Sigmoid, "LOGISTIC")
 _direct(ops.Gelu, "GELU", "GeluOptions", approximate=True)
+_direct(ops.ExactGelu, "GELU", "GeluOptions", approximate=False)
 _direct(ops.Softmax, "SOFTMAX", "SoftmaxOptions", _FOUR_AXES, beta=1.0)
 _direct(ops.Append, "CONCATENATION", "ConcatenationOptions", axis=2)
 
@@ -107,7 +108,7 @@ TABLE.decomposed(ops.Silu, "LOGISTIC, MUL", decompose.silu)
 TABLE.decomposed(ops.Rotary, "SLICE, CONCATENATION, MUL, ADD", decompose.rotary)
 TABLE.decomposed(ops.Attention, "BATCH_MATMUL, SOFTMAX", decompose.attention, NO_SINKS)
 TABLE.removed([ops.RotaryTable, ops.QueryTemperature], "GATHER from a table of positions")
-TABLE.removed([ops.CausalMask], "an input that the host fills")
+TABLE.removed(HOST_OPS, "an input that the host fills")
 
 TABLE.decomposed(ops.LayerNorm, "SUM, SUB, RMS_NORM", decompose.layer_norm)
 TABLE.unsupported(MIXTURE_OPS, "it has no mixtures of experts")

@@ -15,7 +15,7 @@ from ggmlc.support.errors import DamagedArtifactError
 from ggmlc.support.extras import install_command
 from ggmlc.targets.circle.onert import OnertModel, library_path
 from ggmlc.targets.host_cache import HostCacheSession
-from ggmlc.targets.session import Session
+from ggmlc.targets.session import Encoder, Session
 
 FILES = "files"  # in the manifest's details: the Circle files, in the order in which they run
 _TOLERANCE = 1e-2  # before each product with blocks, onert rounds the activations to eight bits
@@ -43,6 +43,9 @@ class CircleSession(Session):
     def runner(self) -> "CircleSession":
         return self
 
+    def encoder(self) -> Encoder:
+        return lambda texts: self._child.call(_encode, texts)
+
     def rewind(self, length: int) -> int:
         return self._child.call(HostCacheSession.rewind, length)
 
@@ -51,6 +54,10 @@ class CircleSession(Session):
 
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
         return self._child.call(HostCacheSession.probe, tokens)
+
+
+def _encode(session: Session, texts: Sequence[Sequence[int]]) -> Array:
+    return session.encoder()(texts)
 
 
 def _open(artifact: Artifact) -> HostCacheSession:

@@ -17,7 +17,7 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.ir.program import MAIN
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.npu.machine import Machine
-from ggmlc.targets.npu.pipeline import read_properties
+from ggmlc.targets.npu.pipeline import read_properties, text_length
 from ggmlc.targets.openvino.caches import user_cache
 from ggmlc.targets.openvino.writer import WEIGHTS_FILE, xml_name
 
@@ -82,7 +82,8 @@ class CachedBlob:
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder) as work:
             blob = Path(work) / BLOB_FILE
-            self._machine.build(self._artifact.file(MODEL_FILE), self._properties, self._platform, blob)
+            length = text_length(self._properties, self._artifact.manifest.limits)
+            self._machine.build(self._artifact.file(MODEL_FILE), self._properties, self._platform, blob, length)
             for old in self.folder.glob("*.blob"):
                 old.unlink(missing_ok=True)
             return blob.replace(self.folder / f"{Checksum.of_file(blob).xxh3}.blob")

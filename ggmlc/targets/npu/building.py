@@ -48,7 +48,9 @@ def build_blobs(
         else:
             progress.stage(f"Compiling for the NPU {platform}")
             path.unlink(missing_ok=True)
-            properties = here.build(folder / MODEL_FILE, properties, platform, path)
+            properties = here.build(
+                folder / MODEL_FILE, properties, platform, path, pipeline.text_length(properties, limits)
+            )
             blobs[platform] = Blob(path.name, here.openvino, inputs_digest(files))
             notes.append(f"Built the weightless blob for the NPU {platform} ({byte_size(path.stat().st_size)}).")
         if estimate := blob_estimate(path, limits):

@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ggmlc.support.child import Child, ChildError, log_ending
 from ggmlc.support.choices import choose
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.npu.costs import PLATFORMS
-from ggmlc.targets.npu.pipeline import COMPRESSED_WEIGHTS, Properties, alternatives
+from ggmlc.targets.npu.pipeline import COMPRESSED_WEIGHTS, Properties, alternatives, generates
 
 _PRODUCTS = {"meteor-lake": "3720", "arrow-lake": "3720", "lunar-lake": "4000", "panther-lake": "5010"}
 # For prefill and for decoding. By Intel's estimate, the 4000 decodes a seventh faster on four tiles than on six.
@@ -39,7 +40,7 @@ class Machine:
 
     def compiler_properties(self, properties: Properties, platform: str) -> dict[str, str]:
         """NPUW tunes itself only when it sees a device. Setting everything here gives the same blob without one."""
-        chosen = self._tuning(platform) | dict(properties)
+        chosen = self._tuning(platform, generates(properties)) | dict(properties)
         # An older driver rejects the property. The pipeline itself keeps weights out of a blob, so it needs none.
         if platform != self.device or "CACHE_MODE" in self.offered:
             chosen["CACHE_MODE"] = "OPTIMIZE_SIZE"
@@ -49,13 +50,18 @@ class Machine:
             return {name: value for name, value in chosen.items() if name not in COMPRESSED_WEIGHTS}
         return chosen
 
-    def build(self, model: Path, properties: Properties, platform: str, blob: Path) -> Properties:
-        """Write the blob. Returns the first of the properties and their alternatives that the compiler accepted."""
+    def build(
+        self, model: Path, properties: Properties, platform: str, blob: Path, length: int | None = None
+    ) -> Properties:
+        """Write the blob, for texts of `length` tokens if that is given.
+
+        Returns the first of the properties and their alternatives that the compiler accepted.
+        """
         failures = []
         for attempt in self._attempts(properties, platform):
             try:
                 with _openvino() as child:
-                    child.call(_Plugin.build, model, self.compiler_properties(attempt, platform), blob)
+                    child.call(_Plugin.build, model, self.compiler_properties(attempt, platform), blob, length)
                 return {name: value for name, value in attempt.items() if name != _PREFILL_CONFIG}
             except ChildError as failure:
                 failures.append(failure)
@@ -67,20 +73,27 @@ class Machine:
     def _attempts(self, properties: Properties, platform: str) -> list[Properties]:
         """Some shapes fail only when prefill has all the tiles, so the later attempts give it those of decoding."""
         prefill_tiles, decode_tiles = _TILES.get(platform, (0, 0))
-        if prefill_tiles == decode_tiles:
+        if prefill_tiles == decode_tiles or not generates(properties):
             return alternatives(properties)
         return [properties, *alternatives({**properties, _PREFILL_CONFIG: f"{{NPU_TILES:{decode_tiles}}}"})]
 
-    def _tuning(self, platform: str) -> dict[str, str]:
+    def _tuning(self, platform: str, decodes: bool = True) -> dict[str, str]:
         if platform not in _TILES:  # an NPU that is newer than ggmlc
             return {}
         prefill_tiles, decode_tiles = _TILES[platform]
         most = self.tiles if platform == self.device and self.tiles else prefill_tiles  # cheaper models have fewer
         return {
-            "NPU_TILES": str(min(decode_tiles, most)),
-            _PREFILL_CONFIG: f"{{NPU_TILES:{min(prefill_tiles, most)}}}",
+            "NPU_TILES": str(min(decode_tiles if decodes else prefill_tiles, most)),
+            **({_PREFILL_CONFIG: f"{{NPU_TILES:{min(prefill_tiles, most)}}}"} if decodes else {}),
             "NPU_COMPILATION_MODE_PARAMS": _FLOAT32_NORMS + " optimization-level=3" * (platform == "4000"),
         }
+
+
+def with_length(model: Any, length: int | None) -> Any:
+    """The model, reshaped for one text of that many tokens. None leaves it as it is."""
+    if length:
+        model.reshape({port: [1, length] for port in model.inputs})
+    return model
 
 
 @cache
@@ -115,9 +128,9 @@ class _Plugin:
             )
         return Machine(self._version, device, cross_compiles, offered, tiles)
 
-    def build(self, model: Path, properties: Properties, blob: Path) -> None:
-        stream = io.BytesIO()
-        self._core.compile_model(self._core.read_model(model), "NPU", properties).export_model(stream)
+    def build(self, model: Path, properties: Properties, blob: Path, length: int | None = None) -> None:
+        stream, network = io.BytesIO(), with_length(self._core.read_model(model), length)
+        self._core.compile_model(network, "NPU", properties).export_model(stream)
         try:
             blob.write_bytes(stream.getbuffer())
         except OSError as error:  # which no other properties would mend

@@ -1,6 +1,5 @@
 """The properties of NPUW, the NPU plugin's pipeline. It makes static prefill and decode models of a stateful one."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
@@ -11,6 +10,7 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
 from ggmlc.ir.graph import Graph
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
+from ggmlc.support.json_files import write_json
 from ggmlc.targets.npu.partitioning import DEFAULT_REPEATS, can_be_partitioned, least_repeats
 from ggmlc.targets.openvino.serving import save_server_graph
 
@@ -43,6 +43,18 @@ _FASTER = {
 _NO_HOST_GATHER = {"NPUW_HOST_GATHER": "NO"}
 # For the CPU in the NPU's place, where looking embeddings up on the host crashes.
 ON_CPU = {"NPUW_DEVICES": "CPU", **_NO_HOST_GATHER}
+# For a graph that reads whole texts, which needs none of NPUW's handling of language models. Weights become inputs.
+WHOLE_TEXTS = {"NPU_USE_NPUW": "YES", "NPUW_FOLD": "YES", "NPUW_FUNCALL_FOR_ALL": "YES", **_NO_HOST_GATHER}
+WHOLE_TEXTS |= UNCUT | COMPRESSED_WEIGHTS
+
+
+def generates(properties: Properties) -> bool:
+    return "NPUW_LLM" in properties
+
+
+def text_length(properties: Properties, limits: Limits) -> int | None:
+    """What a model's inputs have to be fixed at. NPUW fixes those of a language model by itself."""
+    return None if generates(properties) else limits.context
 
 
 def aligned_limits(context: int, prompt: int, chunk: int | None) -> Limits:
@@ -62,6 +74,8 @@ def capacity(limits: Limits) -> int:
 
 
 def properties_for(graph: Graph, limits: Limits) -> Properties:
+    if not graph.states:
+        return WHOLE_TEXTS
     partitioning = {_REPEATS: str(least_repeats(graph))} if can_be_partitioned(graph) else UNCUT
     return _required_properties(limits) | _FASTER | partitioning
 
@@ -73,21 +87,25 @@ def for_genai(properties: Properties) -> dict[str, str | int]:
 
 def alternatives(properties: Properties) -> list[Properties]:
     """The properties, then slower ones to fall back on, because Intel's compiler fails on some shapes."""
-    found: list[Properties] = []
-    for change in ({}, _WHOLE_ATTENTION, UNCUT, _WHOLE_ATTENTION | UNCUT):
+    found: list[Properties] = [properties]
+    for change in (_WHOLE_ATTENTION, UNCUT, _WHOLE_ATTENTION | UNCUT) if generates(properties) else ():
         if (changed := {**properties, **change}) not in found:
             found.append(changed)
     return found
 
 
 def save_properties(properties: Properties, folder: Path) -> None:
+    if not generates(properties):  # there is then only one set of them
+        return
     (folder / CONFIG_FILE).unlink(missing_ok=True)
-    (folder / CONFIG_FILE).write_bytes(json.dumps(properties, indent=2).encode() + b"\n")
+    write_json(folder / CONFIG_FILE, properties)
     save_server_graph(folder, "NPU", paged=False, properties=for_genai(properties))
 
 
 def read_properties(artifact: Artifact) -> Properties:
     """Accepts only what ggmlc itself would write, because other properties can name files to read and write."""
+    if artifact.manifest.pooled:
+        return WHOLE_TEXTS
     try:
         properties = msgspec.json.decode(artifact.file(CONFIG_FILE).read_bytes(), type=dict[str, str])
     except (ValueError, msgspec.DecodeError) as error:

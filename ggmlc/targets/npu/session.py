@@ -1,5 +1,6 @@
 """Runs an npu artefact through Intel's NPU pipeline: from a blob on the NPU, or on the CPU where there is none."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from ggmlc.support.errors import GgmlcError, OutOfMemoryError
 from ggmlc.support.openvino_library import ov
 from ggmlc.targets.npu import machine
 from ggmlc.targets.npu.blobs import CachedBlob, Details, own_blob
-from ggmlc.targets.npu.pipeline import ON_CPU, read_properties
+from ggmlc.targets.npu.pipeline import ON_CPU, read_properties, text_length
 from ggmlc.targets.openvino import session
+from ggmlc.targets.openvino.encoding import BatchEncoder
 from ggmlc.targets.openvino.session import (
     FLOAT16_TOLERANCE,
     PRECISE_CPU,
@@ -22,7 +24,7 @@ from ggmlc.targets.openvino.session import (
     reported,
 )
 from ggmlc.targets.openvino.writer import WEIGHTS_FILE
-from ggmlc.targets.session import Device, Runner, Session
+from ggmlc.targets.session import Device, Encoder, Runner, Session
 
 _CPU_TOLERANCE = 1e-3  # the pipeline rounds some float weights to float16 even there
 _IN_FLOAT32 = {"NPUW_F16IC": "NO", "KV_CACHE_PRECISION": "f32"}  # between partitions, and in the KV cache
@@ -56,35 +58,46 @@ class _PipelineRunner(OpenVinoRunner):
 
 
 class _Pipeline(Session):
+    device: str
+
     def __init__(self, artifact: Artifact) -> None:
         self._artifact, self._properties = artifact, read_properties(artifact)
+        self._length = text_length(self._properties, artifact.manifest.limits)
+
+    @abstractmethod
+    def _compiled(self) -> Any:
+        """The model at its best precision."""
+
+    def runner(self) -> Runner:
+        return _PipelineRunner(self._compiled(), self.device)
+
+    def encoder(self) -> Encoder:
+        return reported("run the model", self.device)(BatchEncoder(self._compiled(), self._length))
 
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
         return probe_layers(self._artifact, tokens)
 
 
 class _OnCpu(_Pipeline):
-    tolerance = _CPU_TOLERANCE
+    device, tolerance = "CPU", _CPU_TOLERANCE
     notes = ("No NPU was found: running Intel's NPU pipeline on the CPU.",)
 
-    def runner(self) -> Runner:
-        return self._compiled(_IN_FLOAT32, PRECISE_CPU)
-
     def fast_runner(self) -> Runner:
-        return self._compiled({}, {})
+        return _PipelineRunner(self._compiled_with({}, {}), self.device)
 
-    def _compiled(self, properties: Mapping[str, str], cpu_properties: Mapping[str, str]) -> Runner:
+    def _compiled(self) -> Any:
+        return self._compiled_with(_IN_FLOAT32, PRECISE_CPU)
+
+    def _compiled_with(self, properties: Mapping[str, str], cpu_properties: Mapping[str, str]) -> Any:
         core = ov.Core()
         core.set_property("CPU", cpu_properties)  # NPUW does not forward properties to the CPU plugin
         with reported("load the model"):
-            model = read_model(core, self._artifact)
-            return _PipelineRunner(
-                core.compile_model(model, "NPU", {**self._properties, **ON_CPU, **properties}), "CPU"
-            )
+            model = machine.with_length(read_model(core, self._artifact), self._length)
+            return core.compile_model(model, "NPU", {**self._properties, **ON_CPU, **properties})
 
 
 class _OnDevice(_Pipeline):
-    tolerance = FLOAT16_TOLERANCE
+    device, tolerance = "NPU", FLOAT16_TOLERANCE
 
     def __init__(self, artifact: Artifact, platform: str) -> None:
         super().__init__(artifact)
@@ -95,7 +108,10 @@ class _OnDevice(_Pipeline):
             state = "is stale" if platform in artifact.details(Details).blobs else "is not built yet"
             self.notes = [f"The blob {state}: compiling it once for the NPU {platform}, into {self._cached.folder}."]
 
-    def runner(self) -> Runner:
+    def hardware(self) -> Device:
+        return session.device_named(self.device)
+
+    def _compiled(self) -> Any:
         if self._blob:
             try:
                 return self._imported(self._blob.read_bytes())
@@ -106,9 +122,6 @@ class _OnDevice(_Pipeline):
         self._blob = self._cached.build()
         return self._imported(self._blob.read_bytes())
 
-    def hardware(self) -> Device:
-        return session.device_named("NPU")
-
-    def _imported(self, blob: bytes) -> Runner:
-        with reported("load the blob", "NPU"):
-            return _PipelineRunner(ov.Core().import_model(blob, "NPU", self._weights), "NPU")
+    def _imported(self, blob: bytes) -> Any:
+        with reported("load the blob", self.device):
+            return ov.Core().import_model(blob, "NPU", self._weights)

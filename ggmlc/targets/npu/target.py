@@ -33,6 +33,8 @@ from ggmlc.targets.npu.partitioning import unshare_gains
 from ggmlc.targets.npu.weights import NO_4_BIT_LOOKUP, four_bit_lookups, look_up_bytes, npu_layouts
 from ggmlc.targets.openvino.head import hide_summed_head, scale_before_head
 from ggmlc.targets.openvino.paging import forbid_paging
+from ggmlc.targets.openvino.serving import save_pooled_server_graph
+from ggmlc.targets.openvino.whole_text import repeat_pooled
 from ggmlc.targets.openvino.writer import WEIGHTS_FILE, Networks, stateful_interface
 from ggmlc.targets.session import Session
 from ggmlc.weights.weight import Weight
@@ -65,7 +67,7 @@ class NpuTarget(Target):
         return npu_layouts(weight, use, _named_platforms(options) or costs.PLATFORMS)
 
     def token_ms(self, program: Program, options: Options, limits: Limits) -> dict[str, float]:
-        platforms = _named_platforms(options) or costs.PLATFORMS
+        platforms = _named_platforms(options) or costs.PLATFORMS if program.main.states else ()
         return {platform: costs.token_ms(program.main, pipeline.capacity(limits), platform) for platform in platforms}
 
     def passes(self, options: Options, limits: Limits) -> Sequence[Pass]:
@@ -83,6 +85,7 @@ class NpuTarget(Target):
             partial(forbid_paging, slots=slots),
             forget_last_request,
             hide_summed_head,
+            repeat_pooled,
             TABLE.legalize,
         ]
 
@@ -122,6 +125,8 @@ class _Plan(Plan):
         details = Details(
             unfit_for_platform=NO_4_BIT_LOOKUP if four_bit_lookups(job.legal.main, host_gathers=True) else None
         )
+        if not job.legal.main.states:
+            save_pooled_server_graph(folder, "NPU", job.legal.task)
         properties = pipeline.properties_for(job.traced.main, job.limits)
         written = build_blobs(folder, files, details, properties, _platforms(job.options), job.limits, progress)
         notes = [*(written.notes or [_no_blob_note()])]

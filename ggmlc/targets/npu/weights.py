@@ -75,7 +75,7 @@ def four_bit_lookups(graph: Graph, host_gathers: bool) -> list[Weight]:
         table
         for table in tables
         if table.form.code is Element.I4 and not isinstance(table, PairedCodes)
-        if not (host_gathers and table.columns >= HOST_GATHER_WIDTH)
+        if not (host_gathers and graph.states and table.columns >= HOST_GATHER_WIDTH)
     ]
 
 

@@ -9,7 +9,7 @@ from ggmlc.ir.node import Op
 from ggmlc.passes import decompose
 from ggmlc.targets.onnx.builder import Builder
 from ggmlc.targets.onnx.stacking import Split
-from ggmlc.targets.table import MIXTURE_OPS, NO_SINKS, RECURRENT_OPS, Condition, OpTable
+from ggmlc.targets.table import HOST_OPS, MIXTURE_OPS, NO_SINKS, RECURRENT_OPS, Condition, OpTable
 
 Table = OpTable[Builder]
 
@@ -50,11 +50,12 @@ def common_table(target: str) -> Table:
     table.decomposed(ops.SoftCap, "Mul, Tanh", decompose.soft_cap)
     table.decomposed(ops.Silu, "Sigmoid, Mul", decompose.silu)
     table.decomposed(ops.Gelu, "Sigmoid, Mul, Add", decompose.gelu)  # Hexagon's own Gelu is markedly less exact
+    table.decomposed(ops.ExactGelu, "Clip, Sigmoid, Mul, Add", decompose.exact_gelu)
     table.decomposed(ops.LayerNorm, "ReduceSum, Sub and the RMS norm", decompose.layer_norm)
     table.decomposed(ops.Rotary, "Slice, Concat, Mul, Add", decompose.rotary)
     table.decomposed(ops.Attention, "MatMul, Softmax", decompose.attention, NO_SINKS)
     table.removed([ops.RotaryTable, ops.QueryTemperature], "Gather from a table of positions")
-    table.removed([ops.CausalMask], "a graph input")
+    table.removed(HOST_OPS, "a graph input")
     table.unsupported(MIXTURE_OPS, "it cannot route a mixture of experts")
     table.unsupported(RECURRENT_OPS, "it cannot run recurrent layers")
     return table

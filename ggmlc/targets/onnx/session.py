@@ -47,8 +47,11 @@ class Float16Session(HostCacheSession):
     def _checked(self, execute: Execute, graph: str, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         halves = {name: x.astype(np.float16) if x.dtype == np.float32 else x for name, x in feeds.items()}
         outputs, tokens = execute(graph, halves), feeds[IDS].shape[1]
-        shapes = {entry.output: (1, entry.heads, tokens, entry.size) for entry in self._layout.entries}
-        for name, shape in [(self._result.name, (1, tokens, self._result.width)), *shapes.items()]:
+        shapes: dict[str, tuple[int, ...]] = {
+            entry.output: (1, entry.heads, tokens, entry.size) for entry in self._layout.entries
+        }
+        shapes |= {} if self._layout.pooling else {self._result.name: (1, tokens, self._result.width)}
+        for name, shape in shapes.items():
             if getattr(outputs.get(name), "shape", None) != shape:
                 raise DamagedArtifactError(f"The model has no output {quoted(name)} of the manifest's shape.")
         return outputs

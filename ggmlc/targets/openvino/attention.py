@@ -55,7 +55,7 @@ def causal_mask(net: Builder, op: ops.CausalMask) -> Port:
     real = net.unsqueeze(present, [1, 2])
     if op.window is None:
         allowed = net.binary("Multiply", net.convert(causal, "f32"), net.convert(real, "f32"))
-        return net.binary("Multiply", net.binary("Subtract", net.floats(1), allowed), net.floats(ops.MASKED))
+        return net.additive_mask(allowed)
 
     # Paged attention throws the mask away, and keeps the window only if it finds it in exactly this chain of ops.
     def both(left: Port, right: Port) -> Port:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ggmlc.artifact.datafile import DataFile
 from ggmlc.formats.openvino_ir import Network, Port
+from ggmlc.ir.ops import MASKED
 from ggmlc.ir.types import Shape
 from ggmlc.support.once import Once
 from ggmlc.targets.table import Lowering
@@ -76,6 +77,10 @@ class Builder(Network, Lowering[Port]):
 
     def broadcast(self, x: Port, shape: Port) -> Port:
         return self.op("Broadcast", 3, x, shape, mode="bidirectional")
+
+    def additive_mask(self, allowed: Port) -> Port:
+        """From floats that are 1 where attention is allowed, and 0 elsewhere."""
+        return self.binary("Multiply", self.binary("Subtract", self.floats(1), allowed), self.floats(MASKED))
 
     def top_k(self, x: Port, count: Port, mode: str) -> Port:
         attributes = {"axis": "-1", "mode": mode, "sort": "value", "index_element_type": "i32", "stable": "true"}

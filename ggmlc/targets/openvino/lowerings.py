@@ -6,7 +6,7 @@ from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.passes import decompose
-from ggmlc.targets.openvino import attention, paging, positions, recurrent
+from ggmlc.targets.openvino import attention, paging, positions, recurrent, whole_text
 from ggmlc.targets.openvino.builder import Builder, dimensions
 from ggmlc.targets.table import NO_SINKS, Condition, OpTable
 
@@ -24,6 +24,7 @@ for _unary in (ops.Tanh, ops.Sigmoid):
     _direct(_unary, _unary.__name__, 1)
 _direct(ops.Silu, "Swish", 4)
 _direct(ops.Gelu, "Gelu", 7, approximation_mode="TANH")
+_direct(ops.ExactGelu, "Gelu", 7, approximation_mode="ERF")
 _direct(ops.Softplus, "SoftPlus", 4)
 _direct(ops.Softmax, "Softmax", 8, axis="-1")
 _direct(ops.Take, "GatherElements", 6, axis="-1")
@@ -62,6 +63,11 @@ TABLE.native(ops.Attention, "ScaledDotProductAttention", Condition("no soft cap"
     attention.attention
 )
 TABLE.decomposed(ops.Attention, "MatMul, Tanh, Softmax", decompose.attention, NO_SINKS)
+
+TABLE.native(ops.Positions, "CumSum")(whole_text.positions)
+TABLE.native(ops.TwoWayMask, "Multiply")(whole_text.two_way_mask)
+TABLE.native(ops.PoolingWeights, "CumSum, Equal, Divide")(whole_text.pooling_weights)
+TABLE.native(whole_text.Repeated, "Broadcast")(whole_text.repeated)
 
 TABLE.native(ops.RealTokens, "Slice")(recurrent.real_tokens)
 TABLE.native(ops.CausalConvolution, "GroupConvolution")(recurrent.convolution)

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ggmlc.artifact.manifest import SERVER_GRAPH
+from ggmlc.ir.program import Task
 
+_HEADING = "# For OpenVINO Model Server. You may edit this file: ggmlc does not read it.\n"
 _GRAPH = """\
-# For OpenVINO Model Server. You may edit this file: ggmlc does not read it.
 input_stream: "HTTP_REQUEST_PAYLOAD:input"
 output_stream: "HTTP_RESPONSE_PAYLOAD:output"
 node {
@@ -35,6 +36,23 @@ node {
   }
 }
 """
+_POOLED_GRAPH = """\
+input_stream: "REQUEST_PAYLOAD:input"
+output_stream: "RESPONSE_PAYLOAD:output"
+node {
+  name: "%(kind)sExecutor"
+  calculator: "%(kind)sCalculatorOV"
+  input_side_packet: "%(tag)s_NODE_RESOURCES:%(packet)s_servable"
+  input_stream: "REQUEST_PAYLOAD:input"
+  output_stream: "RESPONSE_PAYLOAD:output"
+  node_options {
+    [type.googleapis.com/mediapipe.%(kind)sCalculatorOVOptions] {
+      models_path: "./"
+      target_device: "%(device)s"%(more)s
+    }
+  }
+}
+"""
 
 
 def save_server_graph(folder: Path, device: str, paged: bool, properties: Mapping[str, str | int] = {}) -> None:
@@ -44,5 +62,15 @@ def save_server_graph(folder: Path, device: str, paged: bool, properties: Mappin
         "paged": json.dumps(paged),
         "properties": json.dumps(properties),
     }
+    _save(folder, _GRAPH % settings)
+
+
+def save_pooled_server_graph(folder: Path, device: str, task: Task) -> None:
+    kind, more = ("Embeddings", "\n      normalize_embeddings: true") if task is Task.EMBED else ("Rerank", "")
+    names = {"kind": kind, "tag": kind.upper(), "packet": kind.lower()}
+    _save(folder, _POOLED_GRAPH % {**names, "device": device, "more": more})
+
+
+def _save(folder: Path, graph: str) -> None:
     (folder / SERVER_GRAPH).unlink(missing_ok=True)
-    (folder / SERVER_GRAPH).write_bytes((_GRAPH % settings).encode())
+    (folder / SERVER_GRAPH).write_bytes((_HEADING + graph).encode())

@@ -1,8 +1,8 @@
 """Runs OpenVINO artefacts. Logits come from the runtime at full precision, and text from GenAI at its defaults."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -16,21 +16,25 @@ from ggmlc.support.errors import GgmlcError, vendor_errors
 from ggmlc.support.openvino_library import genai, ov
 from ggmlc.targets.host_cache import HostCacheSession
 from ggmlc.targets.openvino.caches import weightless_cache
+from ggmlc.targets.openvino.encoding import BatchEncoder, genai_results
 from ggmlc.targets.openvino.generation import PipelineGenerator, as_batch
 from ggmlc.targets.openvino.traits import KERNELS_KEPT, Traits
 from ggmlc.targets.openvino.writer import BEAMS, CACHE_PRECISION, WEIGHTS_FILE, xml_name
-from ggmlc.targets.session import Device, Emit, Generator, Runner, Sampling, Session, Speculation
+from ggmlc.targets.session import Device, Emit, Encoder, Generator, Runner, Sampling, Session, Speculation
 
 PRECISE_CPU = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 FLOAT32_TOLERANCE = 1e-4
 FLOAT16_TOLERANCE = 1e-2
+_MANY_AT_ONCE = {"PERFORMANCE_HINT": "THROUGHPUT"}
 _GUESSES = 4  # the CPU checks this many tokens in less than twice the time of one
 _TOKENS_WITH_LOGITS = 512  # at a time: a long prompt's logits would take gigabytes
 
 
-def reported(what: str, device: str = "CPU") -> AbstractContextManager[None]:
+@contextmanager
+def reported(what: str, device: str = "CPU") -> Iterator[None]:
     advice = "Compile the model anew" if device == "CPU" else f"Update the {device}'s driver"
-    return vendor_errors(f"OpenVINO could not {what}", f"{advice}, or compile it for another target.")
+    with vendor_errors(f"OpenVINO could not {what}", f"{advice}, or compile it for another target."):
+        yield
 
 
 def has_device(device: str) -> bool:
@@ -120,6 +124,17 @@ class OpenVinoSession(Session):
             model = read_model(core, self.artifact)
             compiled = core.compile_model(model, self.device, self._properties | self._precise)
             return OpenVinoRunner(compiled, self.device, _carried(self.artifact))
+
+    def encoder(self) -> Encoder:
+        core, properties = ov.Core(), self._precise or weightless_cache(self.artifact)
+        with reported("load the model", self.device):
+            model = read_model(core, self.artifact)
+            encode = BatchEncoder(core.compile_model(model, self.device, properties | _MANY_AT_ONCE))
+        return reported("run the model", self.device)(encode)
+
+    def vendor_results(self, texts: Sequence[str], query: str | None) -> Array:
+        with reported("run the model", self.device):
+            return genai_results(self.artifact.path, self.device, texts, query)
 
     def hardware(self) -> Device:
         return device_named(self.device)

@@ -8,6 +8,7 @@ import msgspec
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
 from ggmlc.artifact.options import Options
+from ggmlc.ir.program import Task
 from ggmlc.passes import Pass
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.weights import merge_projections, split_offsets
@@ -17,8 +18,9 @@ from ggmlc.targets.openvino.head import hide_summed_head, scale_before_head
 from ggmlc.targets.openvino.lowerings import TABLE
 from ggmlc.targets.openvino.paging import forbid_paging_if_recurrent
 from ggmlc.targets.openvino.positions import tabulate_rotary_digits
-from ggmlc.targets.openvino.serving import save_server_graph
+from ggmlc.targets.openvino.serving import save_pooled_server_graph, save_server_graph
 from ggmlc.targets.openvino.traits import Traits
+from ggmlc.targets.openvino.whole_text import repeat_pooled
 from ggmlc.targets.openvino.writer import Networks, stateful_interface
 from ggmlc.targets.session import Session
 from ggmlc.weights.views import in_plain_integers
@@ -40,6 +42,9 @@ class OpenVinoTarget(Target):
         context = options.context or trained_context
         return Limits(context, context)
 
+    def whole_text_limits(self, options: Options, trained_context: int) -> Limits:
+        return self.limits(options, trained_context)
+
     def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
         """The plugins would expand a table of 2-bit or float codes to floats before they look rows up in it."""
         return [Layout.of(in_plain_integers(weight) if Use.LOOKUP in use else weight)]
@@ -51,6 +56,7 @@ class OpenVinoTarget(Target):
             split_offsets,
             *([] if options.stateless else [forbid_paging_if_recurrent]),
             hide_summed_head,
+            repeat_pooled,
             TABLE.legalize,
         ]
 
@@ -76,7 +82,8 @@ class Export(OpenVinoTarget):
 
 class _Plan(Plan):
     def __init__(self, job: Job, device: str) -> None:
-        graph, self._device, self._stateful = job.legal.main, device, not job.options.stateless
+        graph, self._task, self._device = job.legal.main, job.legal.task, device
+        self._stateful = bool(graph.states) and not job.options.stateless
         self._networks = Networks.build(job.legal, TABLE, stateful=self._stateful)
         self._traits = Traits.of_graph(graph)
         self.size = self._networks.data.size
@@ -86,6 +93,8 @@ class _Plan(Plan):
         device, traits = self._device, self._traits
         if self._stateful:
             save_server_graph(folder, device, traits.paged_attention, traits.plugin_properties(device))
+        elif self._task is not Task.GENERATE:
+            save_pooled_server_graph(folder, device, self._task)
         details = msgspec.structs.asdict(traits) if self._stateful else {}
         return Written(self._networks.write(folder, progress), details, not_checked=[f"It has not run on a {device}."])
 

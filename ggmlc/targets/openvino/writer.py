@@ -23,6 +23,8 @@ BEAMS = "beam_idx"
 # By default the plugins round cached keys to 8 bits, with a scale shared by neighbouring tokens. GenAI shares cached
 # blocks between requests, so one request's tokens would then change another's answer.
 CACHE_PRECISION = {"KV_CACHE_PRECISION": "f16"}
+# By default the CPU plugin rounds activations to 8 bits before it multiplies them by codes. Embeddings show that.
+FLOAT_ACTIVATIONS = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 
 
 def xml_name(graph_name: str) -> str:
@@ -74,6 +76,8 @@ def _lower(net: Builder, graph: Graph, table: OpTable[Builder], stateful: bool) 
     if stateful:
         net.runtime_info["runtime_options"] = CACHE_PRECISION
         _read_state(net, graph)
+    elif not graph.states:
+        net.runtime_info["runtime_options"] = FLOAT_ACTIVATIONS
     table.lower(net, graph)
     for index, node in enumerate(graph.layers):
         net.named(net[node], f"layer.{index}")

@@ -8,6 +8,7 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.options import Options
 from ggmlc.formats.onnx import external_tensors, read_model
 from ggmlc.ir.node import Array
+from ggmlc.ir.program import MAIN
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.static import DECODE, PREFILL
 from ggmlc.passes.weights import split_offsets
@@ -62,7 +63,8 @@ class QnnTarget(StaticTarget):
                 "Qualcomm's x86 emulator cannot load a binary whose graphs share their weights.",
                 "Run it on the Snapdragon, or compile the model without --share-weights to check it here.",
             )
-        wrappers = {name: _checked_wrapper(artifact, name) for name in (PREFILL, DECODE)}
+        graphs = [MAIN] if artifact.manifest.pooled else [PREFILL, DECODE]
+        wrappers = {name: _checked_wrapper(artifact, name) for name in graphs}
         next_step = "Check that there is memory enough and that onnxruntime-qnn is no older than the one that built it."
         child = hexagon.start("Qualcomm's runtime", _known_soc(options.soc), options.share_weights, next_step)
 

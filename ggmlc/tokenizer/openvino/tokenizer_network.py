@@ -1,5 +1,6 @@
 """The network from a batch of texts to token ids: cut into words, look up or merge each word, add BOS, pad."""
 
+import json
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,13 @@ from numpy.typing import NDArray
 
 from ggmlc.formats.openvino_ir import Port
 from ggmlc.support.strings import Strings
+from ggmlc.tokenizer.character_maps import checked_map, folding_map
 from ggmlc.tokenizer.merges import merge_tables
 from ggmlc.tokenizer.openvino.network import ROWS_OF_IDS, ROWS_OF_STRINGS, STRINGS, TextNetwork
 from ggmlc.tokenizer.openvino.pieces import harmless_split, piece_model
 from ggmlc.tokenizer.specials import special_pattern
-from ggmlc.tokenizer.vocabulary import SPACE_MARK, BytePairs, SentencePiece, Vocabulary
+from ggmlc.tokenizer.vocabulary import SPACE_MARK, BytePairs, SentencePiece, Unigram, Vocabulary, WordPiece
+from ggmlc.tokenizer.word_pieces import CONTINUES, WORD, dropped_characters, piece_table
 
 _WORDS = (*ROWS_OF_STRINGS, "boolean")
 _NO_LIMIT = 1 << 30
@@ -36,14 +39,34 @@ class _Rows(NamedTuple):
 def tokenizer_network(vocabulary: Vocabulary) -> TextNetwork:
     net = _TokenizerNetwork(vocabulary)
     words = net.cut_at_special_tokens(net.parameter("string_input", "string", [None]))
-    if isinstance(model := vocabulary.model, BytePairs):
-        words = net.split(words if model.byte_level else net.mark_spaces(words, prefix=False), *model.splits)
-        ids = net.byte_pairs(words, model)
-    else:
-        words = net.split(net.mark_spaces(words, model.space_prefix), harmless_split(vocabulary.tokens))
-        ids = net.sentence_piece(words, model)
+    match model := vocabulary.model:
+        case BytePairs():
+            words = net.split(words if model.byte_level else net.mark_spaces(words, prefix=False), *model.splits)
+            ids = net.byte_pairs(words, model)
+        case SentencePiece():
+            words = net.split(net.mark_spaces(words, model.space_prefix), harmless_split(vocabulary.tokens))
+            ids = net.sentence_piece(words, model)
+        case Unigram():
+            spaces = {"add_dummy_prefix": model.space_prefix, "remove_extra_whitespaces": model.squeezes_spaces}
+            words = net.map_characters(words, checked_map(model.character_map), escape_whitespaces=True, **spaces)
+            words = net.split(words, harmless_split(vocabulary.tokens))
+            ids = net.sentence_piece(words, model)
+        case WordPiece():
+            words = net.map_characters(words, folding_map(model.lowercases, model.strips_accents))
+            words = net.split(net.replace(words, dropped_characters(model), ""), WORD, drops_the_rest=True)
+            ids = net.word_pieces(words, model)
     net.pad(net.frame(net.texts(words, ids)))
+    if vocabulary.text_limit:
+        net.runtime_info["processed_post_processor_template"] = _pair_template(vocabulary)
     return net
+
+
+def _pair_template(vocabulary: Vocabulary) -> str:
+    """With this, GenAI's reranker gives the network a second input. -1 stands for a text."""
+    single = [*vocabulary.opening, -1, *vocabulary.closing]
+    pair = [*vocabulary.opening, -1, *vocabulary.separators, -1, *vocabulary.closing]
+    forms = {"single": single, "pair": pair}
+    return json.dumps({name: {"ids": ids, "type_ids": [0] * len(ids)} for name, ids in forms.items()})
 
 
 class _TokenizerNetwork(TextNetwork):
@@ -62,15 +85,39 @@ class _TokenizerNetwork(TextNetwork):
         return _Words(*self.extension("SpecialTokensSplit", inputs, _WORDS))
 
     def mark_spaces(self, words: _Words, prefix: bool) -> _Words:
-        inputs = [*words[2:], self.text(r"\A| " if prefix else " "), self.text(SPACE_MARK)]
-        strings = self.extension("RegexNormalization", inputs, [*STRINGS, "boolean"], global_replace=True)
-        return _Words(words.row_begins, words.row_ends, *strings)
+        return self.replace(words, r"\A| " if prefix else " ", SPACE_MARK)
 
-    def split(self, words: _Words, *patterns: str) -> _Words:
+    def replace(self, words: _Words, pattern: str, replacement: str) -> _Words:
+        inputs = [*words[2:], self.text(pattern), self.text(replacement)]
+        return _Words(*words[:2], *self.extension("RegexNormalization", inputs, _WORDS[2:], global_replace=True))
+
+    def map_characters(self, words: _Words, table: bytes, **spaces: bool) -> _Words:
+        settings = dict.fromkeys(("add_dummy_prefix", "remove_extra_whitespaces", "escape_whitespaces"), False) | spaces
+        strings = self.extension("CharsMapNormalization", [*words[2:], self.text(table)], _WORDS[2:], **settings)
+        return _Words(*words[:2], *strings)
+
+    def split(self, words: _Words, *patterns: str, drops_the_rest: bool = False) -> _Words:
+        behaviour = "remove" if drops_the_rest else "isolate"
         for pattern in patterns:
             inputs = [*words, self.text(pattern)]
-            words = _Words(*self.extension("RegexSplit", inputs, _WORDS, behaviour="isolate", invert=False))
+            words = _Words(*self.extension("RegexSplit", inputs, _WORDS, behaviour=behaviour, invert=drops_the_rest))
         return words
+
+    def word_pieces(self, words: _Words, model: WordPiece) -> _Rows:
+        """A row of ids for each word."""
+        table, token_ids = piece_table(self._vocabulary.tokens)
+        whole = self._special_ids(words, otherwise=self._missing)
+        firsts, nexts = self._one_per_row(words.begins)
+        rows = firsts, self.op("Select", 1, self._found(whole), firsts, nexts, element="i32")
+        begins, ends, pieces = self.extension(
+            "WordpieceTokenizer",
+            [*rows, *words[2:5], *self.strings(table), self.integers(len(table))],
+            ROWS_OF_IDS,
+            suffix_indicator=CONTINUES,
+            max_bytes_per_word=_NO_LIMIT,
+        )
+        ids = self._gather(self.constant(np.append(token_ids, model.unknown), np.int32), pieces)
+        return self._either(whole, _Rows(begins, ends, ids))
 
     def byte_pairs(self, words: _Words, model: BytePairs) -> _Rows:
         """A row of ids for each word."""
@@ -90,9 +137,9 @@ class _TokenizerNetwork(TextNetwork):
         )
         return self._either(whole, _Rows(*merged))
 
-    def sentence_piece(self, words: _Words, model: SentencePiece) -> _Rows:
+    def sentence_piece(self, words: _Words, model: SentencePiece | Unigram) -> _Rows:
         """A row of ids for each word."""
-        proto, token_ids = piece_model(self._vocabulary.tokens, model.scores)
+        proto, token_ids = piece_model(self._vocabulary, model)
         whole = self._special_ids(words, otherwise=self._missing)
         places, pieces, _ = self.extension(
             "SentencepieceTokenizer",
@@ -128,20 +175,29 @@ class _TokenizerNetwork(TextNetwork):
 
     def frame(self, rows: _Rows) -> _Rows:
         """Add BOS and EOS. GenAI finds these two ops, and makes add_special_tokens and max_length act on them."""
-        vocabulary = self._vocabulary
-        limit = [self.integers(_NO_LIMIT), self.text("right"), self.text("longest_first")]
+        opening, closing, most = self._vocabulary.opening, self._vocabulary.closing, self._vocabulary.text_limit
+        rows = self._with_slack(rows) if most else rows
+        room = max(most - len(opening + closing), 0) if most else _NO_LIMIT
+        limit = [self.integers(room), self.text("right"), self.text("longest_first")]
         before, after = (
-            [_Rows(self._zero, self._one, self.integers([token]))] if added and token is not None else []
-            for added, token in ((vocabulary.adds_bos, vocabulary.bos), (vocabulary.adds_eos, vocabulary.eos))
+            [_Rows(self._zero, self._one, self.integers([id])) for id in ids] for ids in (opening, closing)
         )
         return self._join(*before, _Rows(*self.extension("Truncate", [*rows, *limit], ROWS_OF_IDS)), *after)
 
     def pad(self, rows: _Rows) -> None:
-        width = self.op("ReduceMax", 1, self.op("Subtract", 1, rows.ends, rows.begins), self._zero, keep_dims=False)
-        inputs = [*rows, width, self.integers(self._vocabulary.padding)]
-        outputs = self.extension("RaggedToDense", inputs, ["i32", "boolean"], pad_right=False, m_pad_max_length=False)
+        inputs = [*rows, self._longest(rows), self.integers(self._vocabulary.padding)]
+        right = bool(self._vocabulary.text_limit)  # a prompt has to end where its answer begins
+        outputs = self.extension("RaggedToDense", inputs, ["i32", "boolean"], pad_right=right, m_pad_max_length=False)
         for name, port in zip(("input_ids", "attention_mask"), outputs, strict=True):
             self.result(name, self.convert(port, "i64"))
+
+    def _longest(self, rows: _Rows) -> Port:
+        return self.op("ReduceMax", 1, self.op("Subtract", 1, rows.ends, rows.begins), self._zero, keep_dims=False)
+
+    def _with_slack(self, rows: _Rows) -> _Rows:
+        """GenAI joins a query to each text in a buffer that it sizes by these ids. A long query would overrun that."""
+        size = self.op("Multiply", 1, self._shape(rows.begins), self._longest(rows))
+        return rows._replace(ids=self._concat(rows.ids, self.op("Broadcast", 3, self._zero, size)))
 
     def _special_ids(self, words: _Words, otherwise: Port) -> Port:
         ids = self._vocabulary.special_tokens

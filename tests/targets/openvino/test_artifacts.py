@@ -129,8 +129,8 @@ def test_the_runtime_fuses(exported, case_file, name):
     ] == expected
 
 
-# mistral3 scales queries by position, gpt2 embeds it, and hunyuan-dense has gains after its rotation. In the tiny gemma4
-# mixture, one tipped router upsets all later positions.
+# mistral3 scales queries by position, gpt2 embeds it, and hunyuan-dense has gains after its rotation. In the tiny
+# gemma4 mixture, one tipped router upsets all later positions.
 SHIFTABLE = sorted(cases.ARCHITECTURES.keys() - {"mistral3", "gpt2", "hunyuan-dense", "gemma4-moe"})
 
 

@@ -6,6 +6,7 @@ Biases, fused projections, output scales and shared experts need no mention. A b
 from collections.abc import Callable
 
 from ggmlc.frontends.models.architectures import (
+    bert,
     deepseek,
     gemma,
     glm,
@@ -20,6 +21,7 @@ from ggmlc.frontends.models.architectures import (
 )
 from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.models.decoder import Decoder
+from ggmlc.frontends.models.encoder import Encoder
 
 ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama.llama,
@@ -82,4 +84,10 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "stablelm": layer_normed.stablelm,
     "command-r": layer_normed.command_r,
     "cohere2": layer_normed.cohere2,
+}
+ENCODERS: dict[str, Callable[[Config], Encoder]] = {
+    "bert": bert.bert,
+    "nomic-bert": bert.nomic_bert,
+    "modern-bert": bert.modern_bert,
+    "gemma-embedding": gemma.gemma_embedding,
 }

@@ -12,11 +12,13 @@ from ggmlc.frontends.models.blocks.routing import Router, normed_scores
 from ggmlc.frontends.models.blocks.wiring import Chain, LearnedScale, Parallel, Residual
 from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.models.decoder import Decoder
+from ggmlc.frontends.models.encoder import Encoder
 from ggmlc.frontends.models.layers import post_norm, pre_norm, sandwich
 from ggmlc.frontends.models.tracer import Block, Scope
 from ggmlc.ir.node import Op
 
 _LOCAL_ROTARY = WindowRotary(base=10_000.0, scaled=False)
+_GEMMA3_DIVISOR = 32
 
 
 def gemma(config: Config) -> Decoder:
@@ -41,18 +43,24 @@ def gemma2(config: Config) -> Decoder:
 
 def gemma3(config: Config) -> Decoder:
     """Five layers of six have a sliding window and their own rotary base. Queries and keys are normed."""
-    scale = _query_scale(config, layers_of_27b=62)
+    return Decoder(
+        _gemma3_layers(config, _query_scale(config, layers_of_27b=62)),
+        embedding_scale=math.sqrt(config.width),
+        logit_cap=config.keys.number("final_logit_softcapping", 0.0) or None,
+        stream_divisor=_GEMMA3_DIVISOR,
+    )
 
+
+def gemma_embedding(config: Config) -> Encoder:
+    return Encoder(_gemma3_layers(config), embedding_scale=math.sqrt(config.width), stream_divisor=_GEMMA3_DIVISOR)
+
+
+def _gemma3_layers(config: Config, scale: float | None = None) -> list[Block]:
     def layer(window: int | None) -> Block:
         attention = Attention(_LOCAL_ROTARY if window else Rotary(), window, QKNorm.PER_HEAD, scale=scale)
         return sandwich(attention, FeedForward(geglu))
 
-    return Decoder(
-        [layer(window) for window in sliding_windows(config, period=6, default=0)],
-        embedding_scale=math.sqrt(config.width),
-        logit_cap=config.keys.number("final_logit_softcapping", 0.0) or None,
-        stream_divisor=32,
-    )
+    return [layer(window) for window in sliding_windows(config, period=6, default=0)]
 
 
 def gemma4(config: Config) -> Decoder:

@@ -5,21 +5,19 @@ from typing import Any
 
 from ggmlc.frontends.models.architectures.llama import INTERLEAVED
 from ggmlc.frontends.models.blocks.attention import Attention, QKNorm, sliding_windows
+from ggmlc.frontends.models.blocks.embeddings import learned_positions
 from ggmlc.frontends.models.blocks.feed_forward import GELU, SQUARED_RELU, FeedForward
 from ggmlc.frontends.models.blocks.norms import LayerNorm
 from ggmlc.frontends.models.blocks.wiring import Chain, IfPresent, Parallel, Residual
 from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.models.decoder import Decoder
 from ggmlc.frontends.models.layers import pre_norm, side_by_side
-from ggmlc.frontends.models.projections import auxiliary
-from ggmlc.frontends.models.tracer import Block, Scope
-from ggmlc.ir import ops
-from ggmlc.ir.node import Op
+from ggmlc.frontends.models.tracer import Block
 
 
 def gpt2(config: Config) -> Decoder:
     layer = pre_norm(Attention(rotary=None), FeedForward(GELU), norm=LayerNorm)
-    return _decoder([layer] * config.layers, after_embedding=_learned_positions)
+    return _decoder([layer] * config.layers, after_embedding=learned_positions)
 
 
 def starcoder2(config: Config) -> Decoder:
@@ -82,8 +80,3 @@ def _decoder(layers: Sequence[Block], **settings: Any) -> Decoder:
 def _with_own_norms(of_attention: str, of_feed_forward: str) -> Block:
     branches = Chain(LayerNorm(of_attention), Attention()), Chain(LayerNorm(of_feed_forward), FeedForward(GELU))
     return Residual(Parallel(*branches))
-
-
-def _learned_positions(scope: Scope, x: Op) -> Op:
-    table = scope.tracer.tensors.matrix("position_embd.weight", scope.config.trained_context, x.width)
-    return ops.Add(x, ops.Embedding(scope.tracer.positions, auxiliary(table)))

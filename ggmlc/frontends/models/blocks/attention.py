@@ -1,4 +1,4 @@
-"""Causal self-attention with a KV cache."""
+"""Self-attention. The tracer decides what a token attends to, and whether there is a KV cache."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -13,7 +13,6 @@ from ggmlc.frontends.models.projections import Projection, columns_of
 from ggmlc.frontends.models.tracer import Scope
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
-from ggmlc.ir.state import KVCache
 from ggmlc.support.errors import UnsupportedModelError
 
 MAX_HEAD_SIZE = 4096
@@ -36,10 +35,12 @@ class OutputGate(Enum):
     PER_HEAD = auto()
 
 
-def sliding_windows(config: Config, period: int | None, default: int | None = None) -> list[int | None]:
+def sliding_windows(
+    config: Config, period: int | None, default: int | None = None, full_first: bool = False
+) -> list[int | None]:
     """The window of each layer, or None where a layer attends to the whole text.
 
-    Unless the file lists the layers, the last of every `period` layers has no window. A window of 0 means none.
+    Unless the file lists the layers, the last or the first of every `period` layers has no window. 0 means no window.
     """
     keys, pattern_key = config.keys, "attention.sliding_window_pattern"
     if not (window := keys.size("attention.sliding_window", default, least=0)):
@@ -47,25 +48,12 @@ def sliding_windows(config: Config, period: int | None, default: int | None = No
     if isinstance(keys.get(pattern_key), np.ndarray):
         return [window if slides else None for slides in config.per_layer(pattern_key, least=0)]
     period = keys.size(pattern_key, period, least=0)
-    return [window if period == 0 or (layer + 1) % period else None for layer in range(config.layers)]
+    return [window if period == 0 or (layer + (not full_first)) % period else None for layer in range(config.layers)]
 
 
 def heads_first(x: Op) -> Op:
     """Swaps the axes of tokens and heads, in either direction."""
     return ops.Transpose(x, (0, 2, 1, 3))
-
-
-def cached(scope: Scope, keys: Op, values: Op) -> tuple[Op, Op]:
-    """Gives the layer a KV cache, and returns all its keys and values with these new ones."""
-    number = scope.tracer.count(KVCache) // 2  # runtimes expect the caches to be numbered without gaps
-    caches = KVCache.appending(f"{number}.key", keys), KVCache.appending(f"{number}.value", values)
-    scope.tracer.states += caches
-    return caches[0].value, caches[1].value
-
-
-def causal_mask(scope: Scope, window: int | None) -> Op:
-    tracer = scope.tracer
-    return tracer.once(("mask", window), lambda: ops.CausalMask(tracer.present, tracer.ids, window))
 
 
 def with_temperature(scope: Scope, queries: Op, period: int, strength: float) -> Op:
@@ -109,7 +97,7 @@ class Attention(Struct, frozen=True):
         if self.sinks:
             sinks = ops.Constant(scope.constant("attn_sinks.weight", heads.queries).weight, (1, heads.queries, 1, 1))
 
-        mask, scale = causal_mask(scope, self.window), self.scale or heads.size**-0.5
+        mask, scale = scope.tracer.mask(self.window), self.scale or heads.size**-0.5
         y = heads_first(ops.Attention(queries, keys, values, mask, scale, self.soft_cap, sinks))
         if to_gates and self.gate is OutputGate.PER_HEAD:
             y = ops.Multiply(y, ops.Unsqueeze(ops.Sigmoid(to_gates(x)), 3))
@@ -161,7 +149,7 @@ class Attention(Struct, frozen=True):
             values = (fused[1] if fused else scope.dense("attn_v", rows, x.width))(x)
         values = ops.Reshape(values, 2, (-1, heads.size))
         values = heads_first(RmsNorm(None)(scope, values) if self.value_norm else values)
-        return cached(scope, self._positioned(scope, heads, keys, "attn_k_norm"), values)
+        return scope.tracer.cached(self._positioned(scope, heads, keys, "attn_k_norm"), values)
 
     def _shared_cache(self, scope: Scope, heads: _Heads) -> tuple[Op, Op]:
         scope.skip("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")

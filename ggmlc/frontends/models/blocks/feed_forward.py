@@ -28,6 +28,10 @@ def geglu(gate: Op, up: Op) -> Op:
     return ops.Multiply(ops.Gelu(gate), up)
 
 
+def exact_geglu(gate: Op, up: Op) -> Op:
+    return ops.Multiply(ops.ExactGelu(gate), up)
+
+
 def clamped_swiglu(gate: Op, up: Op) -> Op:
     gate, up = ops.Clamp(gate, -_LARGEST_FLOAT16, _GATE_LIMIT), ops.Clamp(up, -_GATE_LIMIT, _GATE_LIMIT)
     return ops.Multiply(ops.Multiply(gate, ops.Sigmoid(ops.scaled(gate, _GATE_SLOPE))), ops.Add(up, ops.Scalar(1.0)))

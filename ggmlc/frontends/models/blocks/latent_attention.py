@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from ggmlc.frontends.gguf.metadata import Metadata
-from ggmlc.frontends.models.blocks.attention import MAX_HEAD_SIZE, cached, causal_mask, heads_first, with_temperature
+from ggmlc.frontends.models.blocks.attention import MAX_HEAD_SIZE, heads_first, with_temperature
 from ggmlc.frontends.models.blocks.norms import RmsNorm
 from ggmlc.frontends.models.blocks.rotary import Rotary, halves_order
 from ggmlc.frontends.models.projections import Projection
@@ -58,10 +58,10 @@ class LatentAttention(Struct, frozen=True):
         position = ops.Rotary(by_head(to_cache.outputs("halves", rank + halves_order(span, span)), x, span), *tables)
         parts = heads_first(ops.Reshape(latent, 2, (1, rank))), position
         # The values are the keys' latent part. Runtimes want a cache of each, of one size, and from different nodes.
-        all_keys, all_values = cached(scope, ops.Concat(parts, 3), ops.Concat(parts[::-1], 3))
+        all_keys, all_values = scope.tracer.cached(ops.Concat(parts, 3), ops.Concat(parts[::-1], 3))
         scale = self._score_gain(scope, span) ** 2 / math.sqrt(key_size)
         mixed = ops.Slice(
-            ops.Attention(queries, all_keys, all_values, causal_mask(scope, None), scale), span, span + rank
+            ops.Attention(queries, all_keys, all_values, scope.tracer.mask(None), scale), span, span + rank
         )
         y = ops.Reshape(heads_first(value_matrices(mixed)), 2, (-1,))
         return scope.dense("attn_output", x.width, y.width)(y)

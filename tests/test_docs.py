@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import ggmlc
-from tests.helpers import cases, tables
+from tests.helpers import cases, encoders, tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,6 +36,8 @@ def examples(page):
 def test_examples_run(cli, tmp_path, page):
     model = cases.CASES["lora-llama"].write(tmp_path / "model.gguf")
     cases.ADAPTERS["lora-llama"].write(tmp_path / "adapter.gguf")
+    encoders.CASES["bert"].write(tmp_path / "embedder.gguf")
+    encoders.CASES["bert-ranker"].write(tmp_path / "ranker.gguf")
     if page.name == "tokenizers.md":
         ggmlc.compile(model, "cpu", tmp_path / "out")
     for language, code in examples(page):

@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 
 import ggmlc
-from ggmlc.frontends.models.architectures import ARCHITECTURES
+from ggmlc.frontends.models.architectures import ARCHITECTURES, ENCODERS
 from ggmlc.targets import DEVICE_NAMES, get_target
 from ggmlc.weights.formats import FORMATS
-from tests.helpers import cases
+from tests.helpers import cases, encoders
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARKER = "<!-- The rest is generated: python -m tests.helpers.tables -->\n"
@@ -22,6 +22,10 @@ def reports(model, folder):
     return [ggmlc.inspect(path, target=target) for target in DEVICE_NAMES]
 
 
+def support(model, folder):
+    return ["no" if report.blockers else "yes" for report in reports(model, folder)]
+
+
 def architecture_rows(folder):
     for architecture in ARCHITECTURES:
         models = {
@@ -31,7 +35,9 @@ def architecture_rows(folder):
         }
         for experts, model in models.items():
             label = f"`{architecture}`" + (" with experts" if experts and len(models) > 1 else "")
-            yield label, *("no" if report.blockers else "yes" for report in reports(model, folder))
+            yield label, *support(model, folder)
+    for architecture in ENCODERS:
+        yield f"`{architecture}`", *support(encoders.EMBEDDERS[architecture], folder)
 
 
 def type_rows(folder):

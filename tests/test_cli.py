@@ -254,7 +254,8 @@ def test_inspect_counts_memory_for_a_given_context(case_file):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="closes a descriptor as only POSIX can")
-def test_closed_standard_input_is_an_empty_one(cli):
+def test_closed_standard_input_is_an_empty_one(cli, case_file, tmp_path):
+    ggmlc.compile(case_file("llama"), "cpu", tmp_path / "out")
     assert cli("run", "out", preexec_fn=lambda: os.close(0)).stderr.startswith("error: Standard input holds no prompt")
 
 

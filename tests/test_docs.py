@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 def test_the_support_tables_are_current():
     for package in ("onnx", "onnxruntime_qnn", "circle_schema"):
         pytest.importorskip(package)

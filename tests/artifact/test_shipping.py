@@ -12,6 +12,7 @@ from ggmlc.support.errors import GgmlcError
 from ggmlc.targets import DEVICE_NAMES
 from tests.helpers import cases
 from tests.helpers.extras import skip_without
+from tests.helpers.marks import slow_except
 
 FORMS = [*DEVICE_NAMES, "onnx"]
 
@@ -30,7 +31,7 @@ def behaviour(folder):
 
 
 def forms(*quick):
-    return [pytest.param(form, marks=[pytest.mark.slow] * (form not in quick)) for form in FORMS]
+    return slow_except(FORMS, quick)
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs Git")

@@ -32,8 +32,7 @@ def test_vectors_are_llama_cpps(tmp_path, target, kind):
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
     folder = ggmlc.compile(path, target, tmp_path / "out").path
     for vectors in ggmlc.load(folder).embed(TEXTS), genai.TextEmbeddingPipeline(folder, "CPU").embed_documents(TEXTS):
-        print(target, kind, least := (expected * vectors).sum(1).min())
-        assert least > 0.9999
+        assert (expected * vectors).sum(1).min() > 0.9999
     assert ggmlc.verify(folder).verdict == "match"
 
 
@@ -46,7 +45,6 @@ def test_a_cross_encoder_ranks_as_llama_cpp_does(tmp_path):
     expected = llama.pooled(path, [[*head, *body, head[-1]] for body in bodies], ranks=True)[:, 0]
     folder = ggmlc.compile(path, "cpu", tmp_path / "out").path
     scores = ggmlc.load(folder).rerank(query, texts)
-    print(expected, scores)
     assert list(scores.argsort()) == list(expected.argsort())
     assert abs(scores - expected).max() < 0.005 * abs(expected).max()
     ranked = genai.TextRerankPipeline(folder, "CPU", top_n=3).rerank(query, texts)
@@ -57,5 +55,4 @@ def test_a_cross_encoder_ranks_as_llama_cpp_does(tmp_path):
 def test_intels_compiler_builds_it_for_every_platform(tmp_path):
     ggmlc.compile(converted(MINILM), "npu", tmp_path / "out")
     built = compile_under_wine(tmp_path, "out", *(f"--platform={name}" for name in ("3720", "4000", "5010")))
-    print(built.stdout)
     assert built.stdout.count("Built the weightless blob") == 3, built.stderr

@@ -81,7 +81,7 @@ BAD_MODELS = {
     "a finite number": LLAMA.with_keys({"rope.freq_base": float("nan")}),
     "'llama.attention.novelty'": LLAMA.with_keys({"attention.novelty": 8.0}),
     "rotary scaling 'dynamic'": LLAMA.with_keys({"rope.scaling.type": "dynamic"}),
-    "embedding or ranking model": LLAMA.with_keys({"pooling_type": 3}),
+    "between 0 and 4": LLAMA.with_keys({"pooling_type": 7}),
     "but embeddings for 300": cases.DENSE["gemma"].with_tensors({"token_embd.weight": Tensor((300, 64))}),
     "'output_norm.weight' has a NaN": LLAMA.with_tensors({"output_norm.weight": Tensor((64,), values=[np.nan] * 64)}),
     "architecture 'mamba'": replace(LLAMA, architecture="mamba"),

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import ggmlc
-from ggmlc.frontends.models.architectures import ARCHITECTURES, ENCODERS
+from ggmlc.frontends.models.architectures import ARCHITECTURES
 from ggmlc.support.errors import GgmlcError
 from tests.helpers import cases
 from tests.helpers.generated import cleaned
@@ -43,7 +43,7 @@ def test_a_generated_model_has_llama_cpps_logits(generated, architecture, tmp_pa
 
 
 def test_every_other_generated_model_is_refused(generated):
-    others = [path for name, paths in generated.items() if name not in ARCHITECTURES | ENCODERS for path in paths]
+    others = [path for name, paths in generated.items() if name not in ARCHITECTURES for path in paths]
     assert len(others) > 50
     for path in others:
         with pytest.raises(GgmlcError, match=r"architecture|drafter"):
@@ -72,6 +72,5 @@ def test_the_trained_gpt2_has_llama_cpps_tokens_and_logits(tmp_path):
         llama.logits(path, tokens, context=1024),
         model.logits(tokens, steps=[48, *[1] * (len(tokens) - 48)]),
     )
-    print("GPT-2:", kl(expected, actual), cases.relative_error(actual, expected))
     assert kl(expected, actual) < 1e-4 and cases.relative_error(actual, expected) < cases.TOLERANCE
     assert ggmlc.verify(tmp_path / "out").verdict == "match"

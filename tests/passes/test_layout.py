@@ -71,7 +71,8 @@ def test_inspect_and_the_summary_show_what_is_written(tmp_path, monkeypatch):
     model = decoder("llama", width=512, hidden=2048, layers=2).quantized(Type.Q4_K)
     path = model.with_tensors({"blk.*.attn_v.weight": Tensor((256, 512), kind=Type.Q6_K)}).write(tmp_path / "m.gguf")
     modes = {mode.weights: mode for mode in ggmlc.inspect(path, target="npu", context=64).target.modes}
-    artifacts = {mode: ggmlc.compile(path, "npu", tmp_path / mode, weights=mode, context=64) for mode in modes}
+    options = {mode: {"weights": mode, "calibration": None if mode == "exact" else "none"} for mode in modes}
+    artifacts = {mode: ggmlc.compile(path, "npu", tmp_path / mode, context=64, **options[mode]) for mode in modes}
     for name, mode in modes.items():
         manifest = artifacts[name].manifest
         assert (mode.size, mode.exact) == (manifest.files["openvino_model.bin"].size, manifest.weights.exact)

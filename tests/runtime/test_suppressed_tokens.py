@@ -5,12 +5,13 @@ import ggmlc
 from ggmlc.targets import DEVICE_NAMES
 from tests.helpers import cases
 from tests.helpers.extras import skip_without
+from tests.helpers.marks import slow_except
 from tests.helpers.tiny import VOCABULARY, Type
 
 ALLOWED = [65, 66, 67]
 
 
-@pytest.mark.parametrize("target", DEVICE_NAMES)
+@pytest.mark.parametrize("target", slow_except(DEVICE_NAMES, ["cpu", "npu", "ascend", "circle"]))
 def test_suppressed_tokens_are_never_chosen_and_the_others_keep_their_logits(tmp_path, target):
     skip_without(target)
     plain = cases.ARCHITECTURES["gemma4"].quantized(Type.F16)

@@ -32,7 +32,7 @@ def test_defaults(keys: Keys, description: str, adds_bos: bool) -> None:
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
-        ({"model": "bert"}, UnsupportedModelError, "tokenizer model 'bert'"),
+        ({"model": "rwkv"}, UnsupportedModelError, "tokenizer model 'rwkv'"),
         ({"pre": "new\x1b[0m"}, UnsupportedModelError, "split rule 'new\\x1b[0m'"),
         ({"tokenizer.ggml.metaspace.prepend_scheme": "first"}, UnsupportedModelError, "'first'"),
         ({"tokens": []}, DamagedModelError, "at least one token"),

@@ -10,7 +10,8 @@ from ggmlc.support.errors import GgmlcError
 from ggmlc.support.openvino_library import genai, ov
 from ggmlc.targets.openvino.session import PRECISE_CPU, OpenVinoRunner, read_model
 from tests.helpers import smollm2 as real
-from tests.helpers.cases import ARCHITECTURES, CASES, EVERY_CASE, LLAMA, TOKENS, TOLERANCE, recorded, relative_error
+from tests.helpers.cases import CASES, EVERY_CASE, LLAMA, TOKENS, TOLERANCE, recorded, relative_error
+from tests.helpers.marks import VARIED, slow_except
 from tests.helpers.tiny import VOCABULARY, Tensor, Type, decoder, seeded
 from tests.targets.npu.helpers import deepened, generated, read_config
 
@@ -33,9 +34,7 @@ def assert_likeliest(model, prompt):
     return tokens
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in EVERY_CASE]
-)
+@pytest.mark.parametrize("name", slow_except(EVERY_CASE, QUICK))
 def test_logits_are_llama_cpps(name, compiled):
     model = ggmlc.load(compiled(name, prompt_limit=64, prefill_chunk=8))
     after_chunks = model.logits(TOKENS, steps=[PROMPT, len(TOKENS) - PROMPT])
@@ -43,9 +42,7 @@ def test_logits_are_llama_cpps(name, compiled):
     assert relative_error(model.logits(TOKENS), recorded(name)) < TOLERANCE  # a second text, at every position
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "qwen35")) for name in ARCHITECTURES]
-)
+@pytest.mark.parametrize("name", slow_except([*VARIED, "lfm2"], ["qwen35"]))
 def test_each_prompt_starts_afresh(name, compiled):
     model = ggmlc.load(compiled(name, context=64, prefill_chunk=8))
     prompts = [TOKENS[:1], TOKENS[:PROMPT]]
@@ -55,10 +52,9 @@ def test_each_prompt_starts_afresh(name, compiled):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * (name != "gemma3"))
-        for name in ["llama", "phi3", "gemma2", "gemma3", "gemma4", "gemma4-moe", "olmo3", "gpt-oss", "qwen35"]
-    ],
+    slow_except(
+        ["llama", "phi3", "gemma2", "gemma3", "gemma4", "gemma4-moe", "olmo3", "gpt-oss", "qwen35"], ["gemma3"]
+    ),
 )
 def test_a_deep_model_is_right_with_its_saved_properties(name, compiled, tmp_path):
     """Between partitions the pipeline rounds to float16, which layers amplify."""

@@ -110,5 +110,6 @@ def test_a_blob_gets_the_same_settings_with_or_without_a_device(platform, compil
 
 
 def test_a_device_is_asked_for_no_more_tiles_than_it_has():
-    assert "{NPU_TILES:5}" in Machine("2026.4", "4000", tiles=5).compiler_properties({}, "4000").values()
+    generates = {"NPUW_LLM": "YES"}
+    assert "{NPU_TILES:5}" in Machine("2026.4", "4000", tiles=5).compiler_properties(generates, "4000").values()
     assert "NPU_TILES" not in Machine("2026.4", "9000").compiler_properties({}, "9000")

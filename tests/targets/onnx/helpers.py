@@ -2,7 +2,6 @@
 
 import msgspec
 import numpy as np
-import pytest
 
 from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.folder import Artifact
@@ -12,6 +11,7 @@ from ggmlc.passes.weights import convert_weights
 from ggmlc.weights.views import Dense
 from tests.helpers import cases
 from tests.helpers.graphs import interpreted, traced
+from tests.helpers.marks import slow_except
 from tests.helpers.tiny import seeded
 
 FLOAT16_CEILING = 0.03  # relative error at the worst position; a dropped feature gives over 0.1
@@ -22,7 +22,7 @@ SUPPORTED = [name for name in cases.CASES if name not in REFUSED]
 
 def supported(*quick):
     """All the dense cases, of which those not named are slow."""
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in SUPPORTED]
+    return slow_except(SUPPORTED, quick)
 
 
 def excess_error(logits, name, path, lora=None):

@@ -13,6 +13,7 @@ from ggmlc.targets.openvino.caches import weightless_cache
 from ggmlc.targets.openvino.session import PRECISE_CPU
 from tests.helpers import cases
 from tests.helpers.graphs import traced
+from tests.helpers.marks import slow_except
 from tests.helpers.tiny import Type
 
 
@@ -134,7 +135,7 @@ def test_the_runtime_fuses(exported, case_file, name):
 SHIFTABLE = sorted(cases.ARCHITECTURES.keys() - {"mistral3", "gpt2", "hunyuan-dense", "gemma4-moe"})
 
 
-@pytest.mark.parametrize("name", [*SHIFTABLE, "rope-yarn", "rope-partial", "Q2_K", "MXFP4"])
+@pytest.mark.parametrize("name", slow_except([*SHIFTABLE, "rope-yarn", "rope-partial", "Q2_K", "MXFP4"]))
 def test_the_fast_defaults_hold_at_far_positions(exported, name):
     """Rotary attention sees only distances. In bfloat16, positions near 3,000 would be 16 apart."""
     request = ov.Core().compile_model(exported(name) / "openvino_model.xml", "CPU").create_infer_request()

@@ -11,6 +11,7 @@ from ggmlc.support.errors import GgmlcError
 from ggmlc.support.openvino_library import genai, ov
 from ggmlc.targets.openvino.session import PRECISE_CPU
 from tests.helpers import cases
+from tests.helpers.marks import slow_except
 from tests.helpers.tiny import VOCABULARY, seeded
 
 SUMMED_HEADS = ["Q4_1", "Q2_K", "Q4_K", "Q5_K", "lora-llama"]
@@ -35,7 +36,7 @@ def assert_continues_a_padded_batch(folder, **properties):
 
 
 @pytest.mark.parametrize("backend", ["PA", "SDPA"])
-@pytest.mark.parametrize("name", [*cases.ARCHITECTURES, "olmo3", *SUMMED_HEADS])
+@pytest.mark.parametrize("name", slow_except([*cases.ARCHITECTURES, "olmo3", *SUMMED_HEADS]))
 def test_a_padded_batch(exported, name, backend):
     falls_back = backend == "PA" and name in ("gemma2", *cases.RECURRENT)
     choice = {} if falls_back else {"ATTENTION_BACKEND": backend}

@@ -12,16 +12,17 @@ PLATFORMS = ("3720", "4000", "5010")
 
 # Microseconds to multiply one token by a million weights, on each platform.
 _PRODUCTS = {
-    "f16": (45.9, 35.9, 17.2),
-    "i8/row": (24.8, 19.5, 8.5),
-    "i8/32": (128.9, 92.2, 37.9),
-    "i8/16": (154.0, 122.7, 47.4),
-    "i4/128": (46.8, 37.8, 7.2),
-    "i4/32": (80.5, 65.1, 20.2),
-    "i4/16": (405.5, 214.1, 71.0),
+    "f16": (45.4, 35.8, 17.1),
+    "i8/row": (24.9, 20.0, 9.9),
+    "i8/32": (131.5, 96.8, 37.8),
+    "i8/16": (158.9, 130.8, 49.7),
+    "i4/row": (41.7, 33.5, 5.2),
+    "i4/128": (48.8, 38.3, 6.8),
+    "i4/32": (83.9, 66.2, 19.8),
+    "i4/16": (377.4, 223.7, 70.1),
 }
 # Microseconds for one layer's attention, for each million of its query width times the slots of the KV cache.
-_ATTENTION = (70.1, 53.4, 26.6)
+_ATTENTION = (79.4, 53.1, 28.0)
 
 
 def product_ms(weight: Weight, platform: str) -> float:
@@ -42,7 +43,7 @@ def _nearest_form(weight: Weight) -> str:
     form = weight.form
     if not form.group:
         return "f16"  # the pipeline rounds other floats to it
-    if form.code is Element.I8 and form.group == weight.columns:
-        return "i8/row"
+    if form.group == weight.columns:
+        return f"{form.code.label}/row"
     group = 128 if form.group >= 128 and form.code is Element.I4 else 32 if form.group >= 32 else 16
     return f"{form.code.label}/{group}"

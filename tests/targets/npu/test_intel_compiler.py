@@ -34,10 +34,11 @@ def built(folder, *arguments):
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_smollm2_compiles_to_a_small_blob(platform, smollm2, tmp_path):
     shutil.copyfile(smollm2("Q4_0"), tmp_path / "model.gguf")
-    manifest = built(tmp_path, "model.gguf", "-o", "out", "--platform", platform)
+    manifest = built(tmp_path, "model.gguf", "-o", "out", "--platform", platform, "--context", 1024)
     assert list(manifest.details["blobs"]) == [platform]
     (estimate,) = ggmlc.inspect(tmp_path / "out").estimates
-    predicted = ggmlc.inspect(tmp_path / "model.gguf", target="npu").target.modes[0].estimated_token_ms[platform]
+    report = ggmlc.inspect(tmp_path / "model.gguf", target="npu", context=1024)
+    predicted = report.target.modes[0].estimated_token_ms[platform]
     assert estimate.token_ms / 2 < predicted < estimate.token_ms * 2  # the table was measured on a far wider model
     assert max(program.calls for program in estimate.programs) >= 29
     assert [program.stage for program in estimate.programs].count("head") == 1
@@ -71,7 +72,8 @@ import json, sys
 from pathlib import Path
 from ggmlc.targets.npu.machine import _Plugin, survey
 properties = survey().compiler_properties(json.loads(Path("out/npu_config.json").read_bytes()), sys.argv[1])
-_Plugin().build(Path("out/openvino_model.xml"), properties | {"LOG_LEVEL": "LOG_INFO"}, Path("blob"))
+properties |= {"LOG_LEVEL": "LOG_INFO", "NPUW_LLM_OPTIMIZE_V_TENSORS": "NO"}  # the 3720 needs that for so tiny a model
+_Plugin().build(Path("out/openvino_model.xml"), properties, Path("blob"))
 """
 
 

@@ -197,6 +197,9 @@ def run(
     prompt: Annotated[
         str | None, Option("--prompt", "-p", help="It follows any piped text. With neither: chat.")
     ] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A picture, which comes before the prompt. May be repeated.")
+    ] = None,
     max_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest answer.")] = 4096,
     temperature: Annotated[float, Option(min=0, metavar="T", help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
@@ -205,7 +208,7 @@ def run(
     draft: Annotated[Path | None, Option(metavar="DIR", help="A smaller model's artefact, to guess tokens.")] = None,
 ) -> None:
     """Answer a prompt, or chat."""
-    from ggmlc.terminal.chat import answer, chat, typed_messages
+    from ggmlc.terminal.chat import Generate, answer, chat, typed_messages, with_pictures
     from ggmlc.terminal.piped import piped_prompt
 
     if usage.args:
@@ -216,8 +219,11 @@ def run(
     model = _loaded(artefact, draft=draft, prompt_lookup=prompt_lookup)
     if not raw and not model.tokenizer.has_chat_template:
         output.note("The model has no chat template, so it will continue the text.")
-    generate = partial(model.generate, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw)
+    generate: Generate = partial(model.generate, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw)
+    if image:
+        generate = with_pictures(generate, image)
     if prompt is None:
+        model.read_pictures(image or ())  # a bad one should not wait for the first message
         chat(generate, typed_messages(), max_tokens, remembers=not raw and model.tokenizer.has_chat_template)
     else:
         answer(generate, prompt, max_tokens)
@@ -255,6 +261,7 @@ def verify(
         str | None, Option(metavar="FILE", help="The GGUF file if it has moved, or a more precise file of the model.")
     ] = None,
     lora: Annotated[str | None, Option(metavar="FILE", help="The LoRA adapter, if it has moved.")] = None,
+    mmproj: Annotated[str | None, Option(metavar="FILE", help="The vision projector, if it has moved.")] = None,
     text: Annotated[Path | None, Option(metavar="FILE", help="Measure on this text, of any length.")] = None,
     max_kl: Annotated[
         float | None,
@@ -267,7 +274,7 @@ def verify(
     from ggmlc.terminal.summaries import print_verification
 
     with terminal_progress() as progress:
-        report = ggmlc.verify(artefact, source, lora=lora, text=text, max_kl=max_kl, progress=progress)
+        report = ggmlc.verify(artefact, source, lora=lora, mmproj=mmproj, text=text, max_kl=max_kl, progress=progress)
     (_print_json if json else print_verification)(report)
     if not report.ok:
         raise typer.Exit(1)

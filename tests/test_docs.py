@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import ggmlc
-from tests.helpers import cases, encoders, tables
+from tests.helpers import cases, encoders, projectors, tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +39,9 @@ def test_examples_run(cli, tmp_path, page):
     cases.ADAPTERS["lora-llama"].write(tmp_path / "adapter.gguf")
     encoders.CASES["bert"].write(tmp_path / "embedder.gguf")
     encoders.CASES["bert-ranker"].write(tmp_path / "ranker.gguf")
+    projectors.CASES["llava"].model.write(tmp_path / "vision.gguf")
+    projectors.CASES["llava"].projector.write(tmp_path / "mmproj.gguf")
+    projectors.picture("cat", (40, 30)).save(tmp_path / "cat.png")
     if page.name == "tokenizers.md":
         ggmlc.compile(model, "cpu", tmp_path / "out")
     for language, code in examples(page):

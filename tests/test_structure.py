@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "support": [],
     "weights": [],
     "ir": ["weights"],
-    "artifact": ["weights"],
+    "artifact": ["weights", "ir.vision"],
     "formats": ["weights", "artifact.datafile"],
     "tokenizer": ["formats", "artifact.datafile"],
     "passes": ["ir", "weights", "artifact.options"],

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.options import Options
+from ggmlc.ir.vision import Vision
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 
 MANIFEST = "ggmlc.json"
@@ -125,6 +126,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     task: str = "generate"
     source: Source
     lora: Source | None
+    mmproj: Source | None = None
     model: Model
     options: Options
     limits: Limits
@@ -133,6 +135,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     interface: Interface
     host_cache: HostCache | None
     pooled: Pooled | None = None
+    vision: Vision | None = None
     template_runs: bool  # the chat template was tried, and neither failed nor ran away
     details: dict[str, Any]  # the target's own
     checked: list[str]

@@ -70,6 +70,10 @@ class Options(Struct, frozen=True, omit_defaults=True):
     ] = None
     stateless: Annotated[bool, Flag(Takes.NOTHING, "Make the KV cache inputs and outputs.", ("export_ir",))] = False
     lora: Annotated[str | None, Flag(Takes.FILE, "A LoRA adapter in GGUF form.", _WRITERS, common=True)] = None
+    mmproj: Annotated[
+        str | None,
+        Flag(Takes.FILE, "cpu, gpu, npu: a vision projector, or `auto` for the model's own.", ("compile", "inspect")),
+    ] = None
     chat_template: Annotated[
         str | None, Flag(Takes.FILE, "A Jinja chat template, in place of the model's.", _WRITERS, common=True)
     ] = None

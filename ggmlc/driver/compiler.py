@@ -50,10 +50,10 @@ def build(
     plan = planner.plan  # before calibration, so that a refusal need not wait for it
     room = plan.size * (2 if options.calibrates else 1) + target.scratch_size(plan.size, options)
     with staged(output, partial(require_own_artifact, force=force), room) as folder, ThreadPoolExecutor(1) as pool:
-        if note := planner.growth_note(source.file.size):
+        if note := planner.growth_note(source.size):
             progress.note(note)
         folder.mkdir()
-        save_tokenizer(source.vocabulary, folder, source.limits.context)
+        save_tokenizer(source.saved_vocabulary, folder, source.limits.context)
         task_of(source).save_config(source, folder)
         trial = pool.submit(template_fault, folder) if try_template or options.calibrates else None
         if trial and options.calibrates:
@@ -68,6 +68,7 @@ def build(
             task=source.program.task,
             source=record_source(source.file, output),
             lora=record_source(source.lora, output) if source.lora else None,
+            mmproj=record_source(source.mmproj, output) if source.mmproj else None,
             model=source.describe(),
             options=options.without_paths(),
             limits=source.limits,
@@ -76,6 +77,7 @@ def build(
             interface=plan.interface,
             host_cache=plan.host_cache,
             pooled=task_of(source).pooled(source),
+            vision=source.program.vision,
             template_runs=bool(trial) and not fault,
             details=dict(written.details),
             checked=[_CHECKED, *written.checked],
@@ -110,6 +112,7 @@ def finish(
             format=FORMAT,
             source=moved_source(manifest.source, artifact.path, output),
             lora=moved_source(manifest.lora, artifact.path, output) if manifest.lora else None,
+            mmproj=manifest.mmproj and moved_source(manifest.mmproj, artifact.path, output),
             options=options.without_paths(),
             details=dict(written.details),
             checked=[_CHECKED, *written.checked],

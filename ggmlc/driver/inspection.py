@@ -20,6 +20,7 @@ from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Result
 from ggmlc.ir.program import Program
 from ggmlc.ir.state import KVCache, RecurrentState, State
+from ggmlc.ir.vision import Vision
 from ggmlc.support.choices import choose
 from ggmlc.support.errors import DamagedModelError, GgmlcError, system_errors
 from ggmlc.targets import DEVICE_NAMES, get_target
@@ -101,6 +102,7 @@ class FileReport(Struct, tag="gguf", tag_field="kind"):
     name: str
     architecture: str
     task: str | None
+    vision: Vision | None
     gguf_version: int
     parts: int
     size: int
@@ -129,7 +131,7 @@ def inspect(
 ) -> FileReport | ArtifactReport:
     """Describe a GGUF file or an artefact. If a valid file cannot be compiled, the report says why.
 
-    `options` are `context`, `weights`, `group_size` and `ignore_key`.
+    `options` are `context`, `weights`, `group_size`, `mmproj` and `ignore_key`.
     """
     chosen = get_target(choose(target, DEVICE_NAMES, "target")) if target else None
     parsed, location = Options.of_call("inspect", options), Path(path)
@@ -171,6 +173,8 @@ class _Attempts:
 
 def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None, options: Options) -> FileReport:
     attempt, planned_for = _Attempts(), target or get_target("cpu")
+    if options.mmproj and "mmproj" not in planned_for.accepts:
+        raise GgmlcError(f"--mmproj does not apply to {planned_for.name}.", "Leave it out.")
     source = SourceModel.for_target(file, planned_for, options)
     config = attempt(lambda: source.config)
     limits = config and source.limits  # a context that is too long is the caller's error, and no fault of the file
@@ -183,12 +187,13 @@ def _inspect_file(file: ModelFile, list_tensors: bool, target: Target | None, op
         planner = Planner(source, planned_for, options)
         if plan := attempt(lambda: planner.plan):
             memory = Memory(plan.size, *_state_sizes(source.program.main))
-            notes = [*filter(None, [planner.growth_note(file.size)]), *source.notes]
+            notes = [*filter(None, [planner.growth_note(source.size)]), *source.notes]
         report = _target_report(source, target, options, planner, memory) if target else None
     return FileReport(
         source.name,
         file.metadata.text("general.architecture", "none"),
         config.task.value if config else None,
+        source.program.vision if traced else None,
         file.version,
         len(file.paths),
         file.size,

@@ -13,13 +13,16 @@ import msgspec
 from ggmlc.artifact.manifest import Limits, Model
 from ggmlc.artifact.options import Options, spelled
 from ggmlc.driver.bundles import with_bundle
-from ggmlc.frontends.gguf.dialects import standardized, without_keys
+from ggmlc.frontends.gguf.built_in_towers import has_tower
+from ggmlc.frontends.gguf.dialects import ONLY_TEXT, standardized, without_keys
 from ggmlc.frontends.gguf.known_vocabularies import mended
 from ggmlc.frontends.gguf.locations import open_file
-from ggmlc.frontends.gguf.metadata import Metadata
+from ggmlc.frontends.gguf.metadata import MAX_SIZE, Metadata
 from ggmlc.frontends.gguf.model_file import ModelFile, model_stem
 from ggmlc.frontends.gguf.vocabulary import read_vocabulary
 from ggmlc.frontends.models.config import Config
+from ggmlc.frontends.models.towers.tracer import Tower
+from ggmlc.frontends.projectors import trace_tower, with_markers
 from ggmlc.frontends.tracing import Traced, read_config, trace
 from ggmlc.ir.program import Program, Task
 from ggmlc.support.errors import GgmlcError
@@ -31,6 +34,7 @@ from ggmlc.tokenizer.vocabulary import Vocabulary
 StrPath: TypeAlias = str | PathLike[str]
 
 _FOR_GENERATORS = {"prompt_limit", "prefill_chunk", "stateless", "chat_template", "share_weights"}
+_HOW_TO_SEE = "The model has a vision projector, which was left out. For cpu, gpu and npu, --mmproj auto adds it."
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class SourceModel:
     choose_limits: Callable[[Config], Limits]
     ignored_keys: str | None = None  # as `Options` has them
     chat_template: Path | None = None
+    mmproj: ModelFile | None = None
 
     @classmethod
     def for_target(cls, file: ModelFile, target: Target, options: Options) -> "SourceModel":
@@ -48,7 +53,8 @@ class SourceModel:
             raise GgmlcError(f"{file.name} has an adapter of its own, and takes only one.", "Leave out --lora.")
         lora = open_file(adapter) if (adapter := options.lora or own_adapter) else None
         template = Path(options.chat_template) if options.chat_template else None
-        return cls(file, lora, partial(_limits, file, target, options), options.ignore_key, template)
+        mmproj = _open_projector(options.mmproj, file) if options.mmproj else None
+        return cls(file, lora, partial(_limits, file, mmproj, target, options), options.ignore_key, template, mmproj)
 
     @cached_property
     def _standard(self) -> tuple[ModelFile, list[str]]:
@@ -67,8 +73,17 @@ class SourceModel:
         return self.choose_limits(self.config)
 
     @cached_property
+    def _tower(self) -> Tower | None:
+        """A picture may take half of a prompt."""
+        return trace_tower(self.mmproj, self.config, self.limits.prompt // 2) if self.mmproj else None
+
+    @cached_property
     def traced(self) -> Traced:
-        return trace(self._standard[0], self.config, self.limits.context, self.lora)
+        return trace(self._standard[0], self.config, self.limits.context, self.lora, self._tower)
+
+    @cached_property
+    def saved_vocabulary(self) -> Vocabulary:
+        return with_markers(self.vocabulary, self._tower) if self._tower else self.vocabulary
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -89,7 +104,10 @@ class SourceModel:
     @property
     def notes(self) -> list[str]:
         """What the user should know about how the file was read."""
-        return [*self._standard[1], *self._tokenizer_keys[1], *self.traced.notes]
+        notes = [*self._standard[1], *self._tokenizer_keys[1], *self.traced.notes]
+        if self.mmproj:
+            return [note for note in notes if note != ONLY_TEXT]
+        return notes + [_HOW_TO_SEE] * bool(self.file.projector or has_tower(self.file))
 
     @property
     def program(self) -> Program:
@@ -98,6 +116,10 @@ class SourceModel:
     @property
     def name(self) -> str:
         return self.file.metadata.text("general.name", model_stem(self.file.label))[:200]
+
+    @property
+    def size(self) -> int:
+        return self.file.size + (self.mmproj.size if self.mmproj and self.mmproj.paths != self.file.paths else 0)
 
     @property
     def parameters(self) -> int:
@@ -114,7 +136,20 @@ class SourceModel:
         )
 
 
-def _limits(file: ModelFile, target: Target, options: Options, config: Config) -> Limits:
+def _open_projector(name: str, model: ModelFile) -> ModelFile:
+    if name.lower() != "auto":
+        return open_file(name)
+    if has_tower(model):
+        return model
+    if not model.projector:
+        raise GgmlcError(
+            f"No projector was found for {model.name}. `auto` looks only on the hub and in Ollama's store.",
+            "Name the file, as in --mmproj mmproj-F16.gguf or --mmproj hf://owner/repo/mmproj-F16.gguf.",
+        )
+    return open_file(model.projector)
+
+
+def _limits(file: ModelFile, mmproj: ModelFile | None, target: Target, options: Options, config: Config) -> Limits:
     trained_context = config.trained_context
     if options.context and options.context > trained_context:
         raise GgmlcError(
@@ -123,6 +158,12 @@ def _limits(file: ModelFile, target: Target, options: Options, config: Config) -
         )
     if file.bundle and file.bundle.context and not options.context and target.name in DEVICE_NAMES:
         options = msgspec.structs.replace(options, context=min(file.bundle.context, trained_context))
+    if mmproj and "prefill_chunk" in target.accepts and trace_tower(mmproj, config, 1).vision.two_way:
+        if options.prefill_chunk:
+            raise GgmlcError(
+                "This model reads each picture whole, so a prompt has no chunks.", "Leave out --prefill-chunk."
+            )
+        options = msgspec.structs.replace(options, prefill_chunk=MAX_SIZE)
     if config.task is Task.GENERATE:
         return target.limits(options, trained_context)
     for name in sorted(options.chosen().keys() & _FOR_GENERATORS):

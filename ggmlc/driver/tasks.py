@@ -9,9 +9,10 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Pooled
 from ggmlc.driver.source import SourceModel
 from ggmlc.driver.user_text import UserText
+from ggmlc.driver.vision_configs import model_settings, preprocessor_settings
 from ggmlc.ir import ops
 from ggmlc.ir.program import Task
-from ggmlc.support.errors import DamagedModelError, UnsupportedModelError
+from ggmlc.support.errors import DamagedModelError, GgmlcError, UnsupportedModelError
 from ggmlc.support.json_files import write_json
 from ggmlc.targets.base import Progress
 from ggmlc.tokenizer.vocabulary import DOCUMENT_FIELD, QUERY_FIELD
@@ -47,6 +48,11 @@ class TaskSteps(Protocol):
 class _Generate:
     def check(self, source: SourceModel) -> None:
         _require_embedded(source, fits=operator.eq)
+        if (vision := source.program.vision) and source.saved_vocabulary and vision.most_tokens >= source.limits.prompt:
+            raise GgmlcError(
+                f"A picture takes {vision.most_tokens:,} tokens, and a prompt may have only {source.limits.prompt:,}.",
+                "Give a larger --context or --prompt-limit.",
+            )
 
     def pooled(self, source: SourceModel) -> None:
         return None
@@ -55,6 +61,10 @@ class _Generate:
         config = _config(source, "ForCausalLM")
         if attention := next((node for node in source.program.nodes if isinstance(node, ops.Attention)), None):
             config |= {"num_attention_heads": attention.size(1), "num_key_value_heads": attention.keys.size(1)}
+        if vision := source.program.vision:
+            config |= model_settings(vision)
+            for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
+                write_json(folder / name, preprocessor_settings(vision))
         write_json(folder / _CONFIG, config)
 
     def verify(self, artifact: Artifact, evidence: Evidence, progress: Progress) -> "Outcome":

@@ -1,5 +1,6 @@
 """Turns a GGUF file into a program. It refuses a file with a tensor or an unknown key that it has no use for."""
 
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import NamedTuple
 
@@ -10,7 +11,9 @@ from ggmlc.frontends.models.architectures import ARCHITECTURES, ENCODERS
 from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.models.encoder import read_task, trace_pooled
 from ggmlc.frontends.models.projections import Adapter
+from ggmlc.frontends.models.seeing import SeeingTracer
 from ggmlc.frontends.models.stack import Stack
+from ggmlc.frontends.models.towers.tracer import Tower
 from ggmlc.frontends.models.tracer import StepTracer, TextTracer, Tracer
 from ggmlc.ir.program import MAIN, Program, Task
 from ggmlc.support.errors import GgmlcError, UnsupportedModelError, quoted
@@ -43,18 +46,23 @@ def read_config(file: ModelFile) -> Config:
     return config
 
 
-def trace(file: ModelFile, config: Config, context: int, lora: ModelFile | None = None) -> Traced:
+def trace(
+    file: ModelFile, config: Config, context: int, lora: ModelFile | None = None, tower: Tower | None = None
+) -> Traced:
     """Only LongRoPE depends on `context`."""
     tensors, adapter = Tensors(file), Adapter(lora, config.architecture) if lora else None
     model: Stack
     tracer: Tracer
     if config.task is Task.GENERATE:
-        model, tracer = ARCHITECTURES[config.architecture](config), StepTracer(config, tensors, adapter, context)
+        model, given = ARCHITECTURES[config.architecture](config), (config, tensors, adapter, context)
+        tracer = SeeingTracer(*given, tower) if tower else StepTracer(*given)
         graph = model.trace(tracer, model.embedded(tracer))
     else:
         model = (ENCODERS.get(config.architecture) or ARCHITECTURES[config.architecture])(config)
         graph = trace_pooled(model, tracer := TextTracer(config, tensors, adapter, context))
     program = Program(config.task, {MAIN: graph})
+    if isinstance(tracer, SeeingTracer):
+        program = replace(program, vision=tracer.tower.vision, towers=tracer.tower.graphs)
 
     skipped = tuple(f"blk.{index}." for index in config.skipped_layers)
     tensors.skip(name for name in file.tensors if name.startswith(skipped))
@@ -74,7 +82,7 @@ def _require_model(file: ModelFile) -> None:
     if kind == "imatrix":
         raise GgmlcError(f"{file.name} is an importance matrix, which llama.cpp quantises with.", _GIVE_THE_MODEL)
     if kind == "mmproj" or name == "clip":
-        raise GgmlcError(f"{file.name} is a vision projector.", _GIVE_THE_MODEL)
+        raise GgmlcError(f"{file.name} is a vision projector.", "Give its language model, and this with --mmproj.")
     if name in _DRAFTERS:
         raise GgmlcError(f"{file.name} is a drafter, which only guesses tokens for a model.", _GIVE_THE_MODEL)
     if name and not file.tensors:

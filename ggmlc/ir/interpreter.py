@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 from ggmlc.ir.graph import IDS, POSITIONS, PRESENT, Graph
 from ggmlc.ir.node import Array, Op
 from ggmlc.ir.types import BATCH, PAST, bind
+from ggmlc.ir.vision import TOKEN_TYPES
 
 
 def interpret(
@@ -36,7 +37,9 @@ def interpret(
 
 def first_feeds(graph: Graph, ids: Array) -> dict[str, Array]:
     """What a traced graph takes for [batch, tokens] ids at the start of a text."""
-    feeds = {IDS: ids, PRESENT: np.ones_like(ids), POSITIONS: np.broadcast_to(np.arange(ids.shape[1]), ids.shape)}
+    rows = (given.size(0),) if (given := graph.inputs.get(POSITIONS)) and given.rank > ids.ndim else ()
+    positions = np.broadcast_to(np.arange(ids.shape[1]), rows + ids.shape)
+    feeds = {IDS: ids, PRESENT: np.ones_like(ids), POSITIONS: positions, TOKEN_TYPES: np.zeros_like(ids)}
     for state in graph.states:
         shape = bind(graph.inputs[state.input].shape, {BATCH: len(ids), PAST: 0})
         feeds[state.input] = np.zeros([length for length in shape if isinstance(length, int)], np.float32)

@@ -30,7 +30,7 @@ def node_names(graph: Graph) -> dict[Op, str]:
 
 
 def program_text(program: Program) -> str:
-    graphs = (f"graph {name}\n{to_text(graph)}" for name, graph in program.graphs.items())
+    graphs = (f"graph {name}\n{to_text(graph)}" for name, graph in {**program.graphs, **program.towers}.items())
     return f"task {program.task}\n" + "\n".join(graphs)
 
 
@@ -46,7 +46,7 @@ def to_text(graph: Graph) -> str:
 
 
 def program_dot(program: Program) -> str:
-    return "".join(to_dot(graph, name) for name, graph in program.graphs.items())
+    return "".join(to_dot(graph, name) for name, graph in {**program.graphs, **program.towers}.items())
 
 
 def to_dot(graph: Graph, title: str) -> str:

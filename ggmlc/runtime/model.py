@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from threading import Lock
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
@@ -34,6 +35,12 @@ from ggmlc.support.units import byte_size
 from ggmlc.targets import get_target
 from ggmlc.targets.session import Emit, Encoder, Generator, Runner, Sampling, Speculation
 from ggmlc.tokenizer.chat_template import TEMPLATE_ADVICE
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from ggmlc.runtime.picture_prompts import PicturePrompts
+    from ggmlc.runtime.pictures import Picture
 
 DEFAULT_MAX_TOKENS = 4096
 _LEAST_TEMPERATURE = 1e-6  # below it only the likeliest token has a chance, and dividing by it overflows
@@ -126,14 +133,18 @@ class Model:
 
     def generate(
         self,
-        prompt: str | Sequence[dict[str, str]],
+        prompt: str | Sequence[dict[str, Any]],
         *,
+        images: "Iterable[Picture] | Picture | None" = None,
         max_tokens: int = DEFAULT_MAX_TOKENS,
         temperature: float = 0.0,
         seed: int | None = None,
         raw: bool = False,
     ) -> Generation:
-        """Answer a question, or messages of `role` and `content`. With `raw`, or no template, continue a text."""
+        """Answer a question, or messages of `role` and `content`. With `raw`, or no template, continue a text.
+
+        `images` come before the question, or the last message. An earlier message may have `images` of its own.
+        """
         require_task(self.artifact, Task.GENERATE)
         if max_tokens < 1:
             raise GgmlcError(f"--max-tokens is {max_tokens}.", "Give at least 1.")
@@ -141,22 +152,29 @@ class Model:
             raise GgmlcError(f"--temperature is {temperature}.", "Give 0, or a positive number such as 0.7.")
         if temperature < _LEAST_TEMPERATURE:
             temperature = 0.0
-        if not prompt and not raw:  # a model that takes BOS can continue an empty text
+        pictures = self.read_pictures(() if images is None else images)
+        if not (prompt or pictures or raw):  # a model that takes BOS can continue an empty text
             raise GgmlcError("The prompt is empty.", "Give a text or a message.")
-        if isinstance(prompt, str) and (raw or not self.tokenizer.has_chat_template):
-            ids = before = self._checked(self.tokenizer.encode(prompt))
+        if continues := isinstance(prompt, str) and (raw or not self.tokenizer.has_chat_template):
+            text = self.pictures.marked(str(prompt), len(pictures)) if self.pictures else str(prompt)
         else:
-            if fault := self._template_fault:
-                raise GgmlcError(f"The chat template does not run. {fault}", TEMPLATE_ADVICE)
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            ids, before = self._checked(self.tokenizer.encode_chat(messages)), []
-        limits = self.artifact.manifest.limits
-        self._require_within(len(ids), min(limits.prompt, limits.context - 1), "prompt limit")
+            text, pictures = self._chat_prompt(messages, pictures)
+        ids = self.tokenizer.encode(self.pictures.framed(text) if self.pictures else text, whole=continues)
+        words = self._checked(token for token in ids if not (self.pictures and token == self.pictures.marker))
+        limits, before = self.artifact.manifest.limits, words if continues else []
+        length = self.pictures.length(ids, pictures) if self.pictures else len(ids)
+        what = "The text, with its pictures," if pictures else "The text"
+        self._require_within(length, min(limits.prompt, limits.context - 1), "prompt limit", what)
         seed = secrets.randbits(32) if seed is None else seed % (1 << 32)
         sampling = Sampling(
-            int(min(max_tokens, limits.context - len(ids))), float(temperature), int(seed), self.tokenizer.stop_tokens
+            int(min(max_tokens, limits.context - length)), float(temperature), int(seed), self.tokenizer.stop_tokens
         )
-        return Generation(partial(self.produce, ids, sampling), partial(self.tokenizer.stream, after=before), sampling)
+        return Generation(
+            partial(self.produce, ids, sampling, pictures=pictures),
+            partial(self.tokenizer.stream, after=before),
+            sampling,
+        )
 
     def embed(self, texts: Iterable[str], *, truncate: bool = False) -> Array:
         """float32 [texts, width], of unit length. With `truncate`, a text that is too long loses its end."""
@@ -196,10 +214,40 @@ class Model:
             raise ActivationOverflowError
         return results
 
-    def produce(self, prompt: Sequence[int], sampling: Sampling, emit: Emit) -> None:
+    def produce(self, prompt: Sequence[int], sampling: Sampling, emit: Emit, pictures: "Sequence[Image]" = ()) -> None:
         """`generate` without its checks or its thread, for ggmlc's own use."""
         with self._lock, system_errors():
-            self._generator(prompt, sampling, emit)
+            self._generator(self.pictures.expanded(prompt, pictures) if self.pictures else prompt, sampling, emit)
+
+    @cached_property
+    def pictures(self) -> "PicturePrompts | None":
+        """For ggmlc's own use. None if the model reads no pictures."""
+        if not (vision := self.artifact.manifest.vision):
+            return None
+        from ggmlc.runtime.picture_prompts import PicturePrompts  # it loads Pillow
+
+        return PicturePrompts(vision, self.tokenizer, self.session.towers())
+
+    def read_pictures(self, images: "Iterable[Picture] | Picture") -> "list[Image]":
+        """At the size that the model takes, for ggmlc's own use."""
+        if isinstance(images, list | tuple) and not images:
+            return []
+        if not self.pictures:
+            raise GgmlcError("This artefact reads no pictures.", "Compile the model with --mmproj and its projector.")
+        return self.pictures.read(images)
+
+    def _chat_prompt(self, messages: Sequence[dict[str, Any]], last: "list[Image]") -> "tuple[str, list[Image]]":
+        """The text, with a marker for each picture, and the pictures of all the messages."""
+        if fault := self._template_fault:
+            raise GgmlcError(f"The chat template does not run. {fault}", TEMPLATE_ADVICE)
+        marked, pictures = list(messages), []
+        for index, message in enumerate(marked):
+            if isinstance(message, dict) and isinstance(content := message.get("content"), str):  # the rest is refused
+                own = self.read_pictures(message.get("images") or ()) + last * (index == len(marked) - 1)
+                content = self.pictures.marked(content, len(own)) if self.pictures else content
+                marked[index] = {key: value for key, value in message.items() if key != "images"} | {"content": content}
+                pictures += own
+        return self.tokenizer.chat_prompt(marked), pictures
 
     @cached_property
     def _template_fault(self) -> str | None:

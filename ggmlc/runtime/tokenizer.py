@@ -68,7 +68,10 @@ class Tokenizer:
         return whole[: whole.index(bare[0])] if bare else []
 
     def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
-        """The prompt for the assistant's next turn."""
+        return self._encode(self.chat_prompt(messages), add_special_tokens=False)
+
+    def chat_prompt(self, messages: Sequence[dict[str, str]]) -> str:
+        """The prompt for the assistant's next turn. It starts with BOS, if the model takes one."""
         if not self.has_chat_template:
             raise GgmlcError("The model has no chat template.", "Give it a raw prompt, or compile it with a template.")
         try:
@@ -88,7 +91,7 @@ class Tokenizer:
                 f"The chat template fails with {quoted(template_complaint(error), 200)}.",
                 "Change the messages, or compile the model with another template.",
             ) from error
-        return self._encode(prompt, add_special_tokens=False)  # the saved template writes BOS
+        return str(prompt)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Without control tokens, or the space that `encode` put first."""

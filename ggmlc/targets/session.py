@@ -8,7 +8,8 @@ from typing import Protocol
 from msgspec import Struct
 
 from ggmlc.ir.node import Array
-from ggmlc.support.errors import GgmlcError
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError
+from ggmlc.targets.feeds import Execute
 
 
 class Runner(Protocol):
@@ -65,6 +66,10 @@ class Session(ABC):
     @abstractmethod
     def encoder(self) -> Encoder:
         """Takes the place of `runner` for a model that embeds or ranks."""
+
+    def towers(self, precise: bool = False) -> Execute:
+        """Runs the graphs that make vectors of pictures and of tokens."""
+        raise DamagedArtifactError("The manifest says that the model reads pictures, which its target cannot.")
 
     def hardware(self) -> Device | None:
         """What runs the artefact. None stands for this machine's processor."""

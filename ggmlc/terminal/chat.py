@@ -2,20 +2,35 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from typing import Any, Protocol
 
 from ggmlc.runtime.generation import Generation
 from ggmlc.support.errors import GgmlcError, quoted
 from ggmlc.terminal import output
 
-Generate = Callable[[str | Sequence[dict[str, str]]], Generation]
+
+class Generate(Protocol):
+    def __call__(self, prompt: str | Sequence[dict[str, Any]], **options: Any) -> Generation: ...
+
 
 _COMMAND = re.compile(r"/[\w?-]+(\s|$)")  # but not a path, such as /etc/hosts
 _HELP = "Type or paste a message. /new starts afresh, /exit or Ctrl-D leaves, and Ctrl-C stops an answer."
 
 
-def answer(generate: Generate, prompt: str | Sequence[dict[str, str]], max_tokens: int) -> str:
+def with_pictures(generate: Generate, pictures: Sequence[object]) -> Generate:
+    """They come before a conversation's first message."""
+
+    def generate_after_them(prompt: str | Sequence[dict[str, Any]], **options: Any) -> Generation:
+        if isinstance(prompt, str):
+            return generate(prompt, images=pictures, **options)
+        return generate([{**prompt[0], "images": pictures}, *prompt[1:]], **options)
+
+    return generate_after_them
+
+
+def answer(generate: Generate, prompt: str | Sequence[dict[str, Any]], max_tokens: int) -> str:
     with closing(generate(prompt)) as generation:
         for piece in generation:
             print(output.safe(piece), end="", flush=True)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from ggmlc.artifact.manifest import Manifest, Port
 from ggmlc.driver.inspection import ArtifactReport, FileReport, TargetReport
+from ggmlc.ir.vision import Vision
 from ggmlc.support.units import byte_size, count
 from ggmlc.terminal.output import one_line
 
@@ -45,6 +46,7 @@ def _file_tables(report: FileReport, context: int | None) -> list[Table]:
         ("File", f"GGUF v{report.gguf_version}, {byte_size(report.size)}{parts}"),
         ("Architecture", report.architecture[:200] + shape),
         *([("Task", report.task)] if report.task else []),
+        *_pictures(report.vision),
         ("Parameters", count(report.parameters)),
     ]
     if tokenizer := report.tokenizer:
@@ -126,6 +128,7 @@ def _manifest_tables(manifest: Manifest, size: int) -> list[Table]:
     facts = [
         ("Model", f"{model.name} ({model.architecture}, {count(model.parameters)} parameters)"),
         ("Task", manifest.task),
+        *_pictures(manifest.vision),
         ("Target", manifest.target),
         ("Made by", f"ggmlc {manifest.ggmlc}, format {manifest.format}"),
         ("Source", manifest.source.name + (f" with {manifest.lora.name}" if manifest.lora else "")),
@@ -143,6 +146,13 @@ def _manifest_tables(manifest: Manifest, size: int) -> list[Table]:
         *_ports("state", interface.state),
     ]
     return [_table(facts), _table(ports, "Role", "Name", "Type")]
+
+
+def _pictures(vision: Vision | None) -> list[tuple[str, str]]:
+    if not vision:
+        return []
+    tokens = f"{'' if vision.side else 'up to '}{vision.most_tokens:,} tokens"
+    return [("Pictures", f"{tokens} each, by a projector of the type {vision.projector}")]
 
 
 def _ports(role: str, ports: list[Port]) -> list[tuple[str, str, str]]:

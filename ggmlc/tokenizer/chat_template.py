@@ -11,10 +11,12 @@ MAX_TEMPLATE_SIZE = 1_000_000  # characters
 TEMPLATE_ADVICE = "Compile with --chat-template FILE, or run with --raw."
 
 _TAG = re.compile(r"\{%.*?(?:%\}|\Z)|\{\{.*?(?:\}\}|\Z)", re.DOTALL)
-# Jinja that GenAI's engine lacks, and its equivalent: Qwen 3.5's test, and Gemma 4's literals on adjacent lines.
-_REWRITES = {" is undefined": " is not defined", " is not undefined": " is defined"}
+# Jinja that GenAI's engine lacks, and its equivalent: Qwen 3.5's test, SmolVLM's filter, and Gemma 4's literals on
+# adjacent lines.
+_REWRITES = {" is undefined": " is not defined", " is not undefined": " is defined", " | capitalize": ".capitalize()"}
+_ANY_REWRITE = "|".join(rf"{re.escape(old)}\b" for old in _REWRITES)
 _LITERAL_OR_REWRITE = re.compile(
-    r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?(?P<gap>\s++(?="))?|""" + "|".join(rf"{old}\b" for old in _REWRITES),
+    r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?(?P<gap>\s++(?="))?|""" + _ANY_REWRITE,
     re.DOTALL,
 )
 

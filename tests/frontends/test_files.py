@@ -11,7 +11,7 @@ from threading import Thread
 import pytest
 
 import ggmlc
-from ggmlc.frontends.gguf.hub import _matching, _models
+from ggmlc.frontends.gguf.hub import _matching, _models, projector
 from ggmlc.support.errors import GgmlcError
 from tests.helpers.cases import DENSE, LLAMA
 
@@ -162,6 +162,21 @@ REPOSITORY = [
 )
 def test_a_label_chooses_a_model_and_never_a_drafter(label, chosen):
     assert _matching(_models(REPOSITORY), label) == chosen
+
+
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        (["mmproj-BF16.gguf", "mmproj-F32.gguf", "mmproj-F16.gguf", "m-F16.gguf"], "mmproj-F16.gguf"),
+        (["mmproj-model-f16-4B.gguf", "m-Q4_0.gguf"], "mmproj-model-f16-4B.gguf"),
+        (["m.mmproj.gguf"], "m.mmproj.gguf"),
+        (["mmproj-7B-f16.gguf", "mmproj-13B-f16.gguf"], None),
+        (["m-Q4_0.gguf"], None),
+    ],
+)
+def test_a_repositorys_projector_is_found(files, chosen, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repository: files)
+    assert projector("hf://owner/repo:Q4_0") == (chosen and f"hf://owner/repo/{chosen}")
 
 
 def test_a_cached_model_works_offline(cli, hub):

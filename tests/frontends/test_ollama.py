@@ -8,7 +8,7 @@ import pytest
 import ggmlc
 from ggmlc.support.errors import GgmlcError
 from ggmlc.support.openvino_library import genai
-from tests.helpers import cases
+from tests.helpers import cases, projectors
 
 GO_TEMPLATE = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
 SYSTEM = 'Say "yes" {{ or }} {% no %}\\ é.\nThat is undefined.'
@@ -84,6 +84,13 @@ def test_the_system_prompt_and_the_parameters_become_defaults(store, own_templat
     assert str(ggmlc.load(artifact).generate("Hi", max_tokens=3)) == str(
         ggmlc.load(artifact).generate("Hi", max_tokens=3)
     )
+
+
+def test_its_projector_is_found_or_mentioned(store):
+    model, projector, _ = projectors.CASES["llava"]
+    store("registry.ollama.ai/library/llava/latest", model, projector=projector)
+    assert "--mmproj auto" in ggmlc.inspect("ollama://llava").notes[-1]
+    assert ggmlc.compile("ollama://llava", "cpu", mmproj="auto").manifest.vision.projector == "mlp"
 
 
 def test_its_adapter_is_applied(store):

@@ -9,7 +9,7 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from tests.helpers import cases, encoders
+from tests.helpers import cases, encoders, projectors
 
 
 @llama_cpp.llama_log_callback
@@ -52,11 +52,17 @@ def loaded(path, context, **settings):
             llama_cpp.llama_model_free(model)
 
 
-def decode(session, tokens):
+def decode(session, tokens, start=0):
     batch = llama_cpp.llama_batch_init(len(tokens), 0, 1)
     batch.n_tokens = len(tokens)
     for i, token in enumerate(tokens):
-        batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = token, i, 1, 0, True
+        batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = (
+            token,
+            start + i,
+            1,
+            0,
+            True,
+        )
     assert llama_cpp.llama_decode(session, batch) == 0
     llama_cpp.llama_batch_free(batch)
 
@@ -87,6 +93,50 @@ def pooled(path, sequences, ranks=False):
     return np.array(results, np.float32)
 
 
+def seen(path, mmproj, parts):
+    """For a list of token lists and pictures: the last picture's vectors, and the logits of the last tokens."""
+    from llama_cpp import mtmd_cpp as mtmd  # .ci/run builds llama.cpp without it
+
+    mtmd.mtmd_helper_log_set(_errors_only, ctypes.c_void_p(0))
+    with loaded(path, 2048, n_batch=2048, n_ubatch=2048) as (model, session):
+        settings, position = mtmd.mtmd_context_params_default(), llama_cpp.llama_pos(0)
+        settings.use_gpu, settings.warmup, settings.n_threads = False, False, 1
+        settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        tower = mtmd.mtmd_init_from_file(os.fsencode(mmproj), model, settings)
+        assert tower, f"llama.cpp refuses {mmproj}"
+        for part in parts:
+            if isinstance(part, list):
+                decode(session, part, position.value)
+                position.value += len(part)
+                continue
+            pixels, marker = part.tobytes(), mtmd.mtmd_default_marker()
+            bitmap = mtmd.mtmd_bitmap_init(*part.size, (ctypes.c_uint8 * len(pixels)).from_buffer_copy(pixels))
+            chunks, text = mtmd.mtmd_input_chunks_init(), mtmd.mtmd_input_text(marker, len(marker), False, True)
+            assert (
+                mtmd.mtmd_tokenize(tower, chunks, ctypes.pointer(text), (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap), 1) == 0
+            )
+            listed = (mtmd.mtmd_input_chunks_get(chunks, i) for i in range(mtmd.mtmd_input_chunks_size(chunks)))
+            *_, chunk = filter(mtmd.mtmd_input_chunk_get_type, listed)  # after any tiles comes the whole picture
+            arguments = position.value, 0, 2048, False, ctypes.pointer(position)
+            assert mtmd.mtmd_helper_eval_chunk_single(tower, session, chunk, *arguments) == 0
+            shape = mtmd.mtmd_input_chunk_get_n_tokens(chunk), llama_cpp.llama_model_n_embd_inp(model)
+            vectors = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(tower), shape).copy()
+        mtmd.mtmd_free(tower)
+        size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        return vectors, np.ctypeslib.as_array(llama_cpp.llama_get_logits(session), (len(parts[-1]), size)).copy()
+
+
+def case_seen(name):
+    with tempfile.TemporaryDirectory() as folder:
+        vectors, logits = seen(*projectors.CASES[name].write(Path(folder)), projectors.CASES[name].parts)
+    return {f"{name} vectors": projectors.sampled(vectors), f"{name} logits": logits[:, : cases.COLUMNS]}
+
+
+def record_seen():
+    results = {key: value for name in projectors.CASES for key, value in case_seen(name).items()}
+    np.savez_compressed(projectors.RECORDING, **results)
+
+
 def case_pooled(name):
     with tempfile.TemporaryDirectory() as folder:
         path = encoders.CASES[name].write(Path(folder) / "model.gguf")
@@ -102,3 +152,4 @@ def case_logits(name):
 if __name__ == "__main__":
     np.savez_compressed(cases.RECORDING, **{name: case_logits(name) for name in cases.EVERY_CASE})
     np.savez_compressed(encoders.RECORDING, **{name: case_pooled(name) for name in encoders.CASES})
+    record_seen()

@@ -31,6 +31,7 @@ def with_template(template: str | None, folder: Path, adds_bos: bool = True) -> 
         ("\n" + TURNS + "{{ eos_token }} ", True, "<s>\n[Hi]></s> "),
         (TURNS + ":\n", True, "<s>[Hi]>:"),
         ("{% if a is undefined and messages is not undefined %}" + TURNS + "{% endif %}", False, "[Hi]>"),
+        ("{{ messages[0]['role'] | capitalize }}" + TURNS, False, "User[Hi]>"),
         ("a is undefined{{ ' is undefined' }}" + TURNS, False, "a is undefined is undefined[Hi]>"),
         ('{{ ("a"\n  "b" + "\n") }}"\n"' + TURNS, False, 'ab\n"\n"[Hi]>'),
     ],

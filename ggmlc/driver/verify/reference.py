@@ -50,7 +50,7 @@ class Expected:
 class Reading:
     """A graph's run over a text. It computes logits on demand, since a long text's would take gigabytes."""
 
-    def __init__(self, graph: Graph, tokens: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, tokens: Sequence[int], feeds: Mapping[str, Array] = {}) -> None:
         last, body = graph.layers[-1], Graph({"hidden": graph.layers[-1]}, layers=graph.layers)
         names = _probe_names(graph)
         self.peaks = [0.0] * len(graph.layers)
@@ -62,7 +62,7 @@ class Reading:
             if node in names:
                 self._sketches[names[node]] = sketch(result)
 
-        self._hidden = interpret(body, first_feeds(graph, np.array([tokens])), observe=observe)["hidden"]
+        self._hidden = interpret(body, {**first_feeds(graph, np.array([tokens])), **feeds}, observe=observe)["hidden"]
         hidden = ops.Input("hidden", last.type)
         self._head = Graph(graph.results).rewritten(lambda node: hidden if node is last else node)
 

@@ -16,7 +16,7 @@ _BATCH = 4096  # tokens
 
 
 def tokenizer_fault(evidence: Evidence, model: Model) -> Fault | None:
-    vocabulary = (evidence.origin or evidence.source).vocabulary
+    vocabulary = (evidence.origin or evidence.source).saved_vocabulary
     if not (difference := tokenizer_difference(vocabulary, model.artifact.path, model.tokenizer)):
         return None
     text = f"The artefact's tokenizer is not the file's: {difference}. Check --source, or compile it anew."

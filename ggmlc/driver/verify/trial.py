@@ -45,6 +45,11 @@ def verify_generation(artifact: Artifact, evidence: Evidence, progress: Progress
     trial = Trial(model, evidence.source, evidence.origin)
     comparison, fault = trial.run(evidence, progress)
     faults = [fault, tokenizer_fault(evidence, model)]
+    if evidence.source.program.vision and not any(faults):
+        from ggmlc.driver.verify.picture_trial import picture_fault  # it loads Pillow
+
+        progress.stage("Showing it a picture")
+        faults = [picture_fault(model, evidence.source.program, comparison.kl_limit)]
     return Outcome(comparison, list(filter(None, faults)), [*model.notes, *trial.notes])
 
 

@@ -46,6 +46,7 @@ def verify(
     source: StrPath | None = None,
     *,
     lora: StrPath | None = None,
+    mmproj: StrPath | None = None,
     text: StrPath | None = None,
     max_kl: float | None = None,
     progress: Progress | None = None,
@@ -63,14 +64,16 @@ def verify(
         raise GgmlcError("--max-kl applies only to a model that generates text.", "Leave it out.")
     notes = [defect.text for defect in manifest.defects if not defect.fatal]
     faults = [Fault(defect.text, GENAI) for defect in manifest.defects if defect.fatal]
-    adapter = _adapter(artifact, lora, notes)
+    adapter = _companion(artifact, manifest.lora, lora, "--lora", "adapter", notes)
+    projector = _companion(artifact, manifest.mmproj, mmproj, "--mmproj", "projector", notes)
     file = _given(source, manifest.source, notes) if source else _recorded(artifact, manifest.source, "--source", notes)
     comparison = None
     verdict: Verdict = "intact"
-    if file and (adapter or not manifest.lora):
+    if file and (adapter or not manifest.lora) and (projector or not manifest.mmproj):
         read = partial(
             SourceModel,
             lora=adapter,
+            mmproj=projector,
             choose_limits=lambda config: manifest.limits,
             ignored_keys=manifest.options.ignore_key,
         )
@@ -89,7 +92,7 @@ def verify(
     elif user_text:
         raise GgmlcError(
             "--text needs the GGUF file, which has moved or changed.",
-            "Give it with --source, and any adapter with --lora.",
+            "Give it with --source, and any adapter or projector with --lora or --mmproj.",
         )
     return Verification(
         "mismatch" if faults else verdict,
@@ -120,19 +123,19 @@ def _beyond(max_kl: float | None, comparison: Comparison | PooledComparison | No
     ]
 
 
-def _adapter(artifact: Artifact, given: StrPath | None, notes: list[str]) -> ModelFile | None:
-    recorded = artifact.manifest.lora
+def _companion(
+    artifact: Artifact, recorded: Source | None, given: StrPath | None, flag: str, what: str, notes: list[str]
+) -> ModelFile | None:
+    """The adapter or the projector. Only the very file that was compiled will do."""
     if not given:
-        return _recorded(artifact, recorded, "--lora", notes) if recorded else None
+        return _recorded(artifact, recorded, flag, notes) if recorded else None
     file = open_file(given)
     if recorded is None:
-        raise GgmlcError(
-            "The artefact was compiled without an adapter.", "Leave out --lora, or compile it with --lora."
-        )
+        raise GgmlcError(f"The artefact was compiled with no {what}.", f"Leave out {flag}, or compile it with {flag}.")
     if file.identity() != recorded.identity:
         raise GgmlcError(
-            f"{file.name} is not the adapter that the artefact was compiled with.",
-            f"Give {quoted(recorded.name)} as --lora.",
+            f"{file.name} is not the {what} that the artefact was compiled with.",
+            f"Give {quoted(recorded.name)} as {flag}.",
         )
     return file
 

@@ -13,6 +13,7 @@ from ggmlc.support.strings import Strings
 
 # No file has this key. It says that YaRN's betas apply, which llama.cpp assumes for only some architectures.
 TUNED_YARN = "rope.scaling.yarn_tuned"
+ONLY_TEXT = "The file's tensors for pictures or sound were left out. The artefact reads only text."
 
 _ARCHITECTURES = {
     "gptoss": "gpt-oss",
@@ -94,7 +95,7 @@ def standardized(file: ModelFile) -> tuple[ModelFile, list[str]]:
             renamed = next((old.sub(new, tensor) for old, new in renames if old.search(tensor)), tensor)
             tensors[tensor if renamed in file.tensors else renamed] = info
     if any(tensor.startswith(("v.", "a.")) for tensor in file.tensors) and tensors:
-        draft.notes.append("The file's tensors for pictures or sound were left out. The artefact reads only text.")
+        draft.notes.append(ONLY_TEXT)
     metadata = Metadata(values | {"general.architecture": architecture})
     return replace(file, metadata=metadata, tensors=tensors or file.tensors), draft.notes
 

@@ -12,6 +12,7 @@ _ADDRESS = re.compile(r"hf://(?P<repository>[^/:]+/[^/:]+)(?:/(?P<file>.+)|:(?P<
 # What the names of projectors, importance matrices and drafters contain.
 _NOT_MODELS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
 _DEFAULT_LABELS = ("Q4_K_M", "Q8_0")
+_PROJECTOR_LABELS = ("F16", "BF16", "F32", "Q8_0")  # the best first
 
 
 def download(model: str) -> Path:
@@ -35,6 +36,21 @@ def download(model: str) -> Path:
             "Check the name and your connection; for a gated model, run `hf auth login`.",
         ) from error
     return Path(parts[0])
+
+
+def projector(model: str) -> str | None:
+    """The address of the vision projector in a model's repository, unless it has none or those of several models."""
+    from huggingface_hub import list_repo_files
+
+    address = _ADDRESS.fullmatch(model)
+    assert address
+    try:
+        files = list_repo_files(repository := address["repository"])
+    except Exception:  # as without a connection
+        files = _cached_files(repository)
+    found = [file for file in files if file.endswith(".gguf") and "mmproj" in PurePosixPath(file).name.lower()]
+    best = next(filter(None, (_matching(found, label) for label in _PROJECTOR_LABELS)), found)
+    return f"{SCHEME}{repository}/{best[0]}" if len(best) == 1 else None
 
 
 def _choose(repository: str, label: str | None) -> str:

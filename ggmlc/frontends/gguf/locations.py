@@ -18,10 +18,10 @@ def open_file(model: str | PathLike[str]) -> ModelFile:
     if not isinstance(model, str) or Path(model).exists():
         return open_model(Path(model))
     if model.startswith(hub.SCHEME):
-        return open_model(hub.download(model))
+        return replace(open_model(hub.download(model)), projector=hub.projector(model))
     if model.startswith(ollama.SCHEME):
-        blob, bundle = ollama.find(model)
-        return replace(open_model(blob), bundle=bundle)
+        blob, bundle, projector = ollama.find(model)
+        return replace(open_model(blob), bundle=bundle, projector=projector)
     hints = []
     if meant := _LINK.match(model) or _BARE.match(model):
         hints.append(

@@ -39,6 +39,7 @@ class ModelFile:
     _header_digests: tuple[str, ...]
     _stamps: tuple[tuple[int, int, int], ...]
     bundle: Bundle | None = None
+    projector: str | Path | None = None  # the vision projector that its repository or its store has, for `open_file`
 
     @property
     def label(self) -> str:

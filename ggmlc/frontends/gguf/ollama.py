@@ -43,8 +43,8 @@ class _Parameters(Struct):
     stop: list[str] = []
 
 
-def find(model: str) -> tuple[Path, Bundle]:
-    """The blob that holds the model, and what the store keeps beside it."""
+def find(model: str) -> tuple[Path, Bundle, Path | None]:
+    """The blob that holds the model, what the store keeps beside it, and its vision projector."""
     if not (name := NAME.fullmatch(model.removeprefix(SCHEME))):
         raise GgmlcError(f"{quoted(model)} is not the name of a model.", "Write it as `ollama list` shows it.")
     path, tag = name["path"].split("/"), name["tag"] or "latest"
@@ -74,7 +74,7 @@ def _in_any_case(folder: Path, parts: list[str]) -> Path | None:
     return folder
 
 
-def _read(store: Path, manifest: Path, name: str) -> tuple[Path, Bundle]:
+def _read(store: Path, manifest: Path, name: str) -> tuple[Path, Bundle, Path | None]:
     damaged = GgmlcError(f"Ollama's record of {quoted(name)} is damaged or incomplete.", "Run `ollama pull` again.")
 
     def blobs(kind: str) -> list[Path]:
@@ -118,6 +118,6 @@ def _read(store: Path, manifest: Path, name: str) -> tuple[Path, Bundle]:
     }
     positive = {key: value for key, value in sampling.items() if value and value > 0}
     context = parameters.num_ctx if (parameters.num_ctx or 0) > 1 else None
-    return models[0], Bundle(
-        name, next(iter(adapters), None), system, template, bool(renderer), positive, parameters.stop, context
-    )
+    adapter, projector = next(iter(adapters), None), next(iter(blobs("projector")), None)
+    bundle = Bundle(name, adapter, system, template, bool(renderer), positive, parameters.stop, context)
+    return models[0], bundle, projector

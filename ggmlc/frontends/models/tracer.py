@@ -1,6 +1,7 @@
 """What blocks are given while a model is traced."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -22,7 +23,9 @@ class Tracer(ABC):
     """What all the layers of a graph share: its inputs, its states, and values that are made only once."""
 
     positions: Op
+    axes: Sequence[Op] = ()  # in its place where a text may have pictures: each token's time, row and column
     embedded: Op  # the input of the first layer
+    for_layers: Op | None  # a further embedding of each token, which the layers share out
 
     def __init__(self, config: Config, tensors: Tensors, adapter: Adapter | None, context: int) -> None:
         self.config, self.tensors, self.adapter, self.context = config, tensors, adapter, context
@@ -35,6 +38,18 @@ class Tracer(ABC):
     @abstractmethod
     def mask(self, window: int | None) -> Op:
         """What attention adds to its scores. Layers with the same window share it."""
+
+    @property
+    def token_ids(self) -> Op:
+        """What embeddings are looked up by."""
+        return self.ids
+
+    def supplied(self, embedded: Op, for_layers: Op | None) -> tuple[Op, Op | None]:
+        """The tokens' embeddings, as the layers get them."""
+        return embedded, for_layers
+
+    def after_layer(self, index: int, x: Op) -> Op:
+        return x
 
     def cached(self, keys: Op, values: Op) -> tuple[Op, Op]:
         """All the keys and values that a layer attends to, given those of this step's tokens."""

@@ -138,7 +138,8 @@ class Attention(Op):
         (batch, _, tokens, size), (_, _, slots, _) = self.queries.shape, self.keys.shape
         heads, cached_heads = self.queries.size(1), self.keys.size(1)
         require(heads % cached_heads == 0 and self.keys.shape == (batch, cached_heads, slots, size), "heads differ")
-        require(self.mask.type in [TensorType((batch, 1, n, slots)) for n in (tokens, 1)], "the mask does not fit")
+        fitting = [(), *((batch, 1, rows, slots) for rows in (tokens, 1))]  # a scalar must be 0, which hides nothing
+        require(self.mask.is_float and self.mask.shape in fitting, "the mask does not fit")
         require(self.sinks is None or self.sinks.shape == (1, heads, 1, 1), "needs one sink for each head")
         return self.queries.type
 

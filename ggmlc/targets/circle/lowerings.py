@@ -11,7 +11,16 @@ from ggmlc.ir.node import Array, Op
 from ggmlc.passes import decompose
 from ggmlc.targets.circle.blocks import SCALE_SIZE, block_format
 from ggmlc.targets.circle.builder import ABSENT, Builder, Tensor, shape_of
-from ggmlc.targets.table import HOST_OPS, MIXTURE_OPS, NO_SINKS, RECURRENT_OPS, Condition, OpTable
+from ggmlc.targets.table import (
+    HOST_OPS,
+    MIXTURE_OPS,
+    NO_SINKS,
+    PICTURE_OPS,
+    RECURRENT_OPS,
+    TOWER_OPS,
+    Condition,
+    OpTable,
+)
 from ggmlc.weights.linear_formats import q8_0
 
 TABLE: OpTable[Builder] = OpTable("Circle")
@@ -113,3 +122,4 @@ TABLE.removed(HOST_OPS, "an input that the host fills")
 TABLE.decomposed(ops.LayerNorm, "SUM, SUB, RMS_NORM", decompose.layer_norm)
 TABLE.unsupported(MIXTURE_OPS, "it has no mixtures of experts")
 TABLE.unsupported(RECURRENT_OPS, "it has no recurrent layers")
+TABLE.unsupported(PICTURE_OPS + TOWER_OPS, "pictures need an OpenVINO target")

@@ -4,7 +4,7 @@ The plugin loads a blob over changed weights without complaint, so each blob has
 """
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -14,15 +14,13 @@ from xxhash import xxh3_128_hexdigest
 
 from ggmlc.artifact.checksums import Checksum, digest_of_files
 from ggmlc.artifact.folder import Artifact
-from ggmlc.ir.program import MAIN
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.npu.machine import Machine
 from ggmlc.targets.npu.pipeline import read_properties, text_length
 from ggmlc.targets.openvino.caches import user_cache
-from ggmlc.targets.openvino.writer import WEIGHTS_FILE, xml_name
+from ggmlc.targets.openvino.writer import language_name, weights_name, xml_name
 
 BLOB_FILE = "openvino_model.blob"  # the blob that was asked for last
-MODEL_FILE = xml_name(MAIN)
 
 
 class Blob(Struct, frozen=True):
@@ -40,8 +38,13 @@ def other_blob_file(platform: str) -> str:
     return f"openvino_model.{platform}.blob"
 
 
+def model_files(files: Collection[str]) -> tuple[str, str]:
+    """The graph that runs on the NPU, and its weights."""
+    return xml_name(name := language_name(files)), weights_name(name, files)
+
+
 def inputs_digest(files: Mapping[str, Checksum]) -> str:
-    return digest_of_files(files, [MODEL_FILE, WEIGHTS_FILE])
+    return digest_of_files(files, model_files(files))
 
 
 def is_fresh(blob: Blob | None, files: Mapping[str, Checksum], machine: Machine) -> bool:
@@ -83,7 +86,8 @@ class CachedBlob:
         with tempfile.TemporaryDirectory(dir=self.folder) as work:
             blob = Path(work) / BLOB_FILE
             length = text_length(self._properties, self._artifact.manifest.limits)
-            self._machine.build(self._artifact.file(MODEL_FILE), self._properties, self._platform, blob, length)
+            graph = self._artifact.file(model_files(self._artifact.manifest.files)[0])
+            self._machine.build(graph, self._properties, self._platform, blob, length)
             for old in self.folder.glob("*.blob"):
                 old.unlink(missing_ok=True)
             return blob.replace(self.folder / f"{Checksum.of_file(blob).xxh3}.blob")

@@ -7,22 +7,23 @@ import msgspec
 
 from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.manifest import Limits
+from ggmlc.ir.vision import LANGUAGE
 from ggmlc.support.units import byte_size
 from ggmlc.targets.base import Progress, Written
 from ggmlc.targets.estimate import Estimate
 from ggmlc.targets.npu import machine, pipeline
 from ggmlc.targets.npu.blobs import (
     BLOB_FILE,
-    MODEL_FILE,
     Blob,
     Details,
     inputs_digest,
     is_fresh,
+    model_files,
     other_blob_file,
     require_fit,
 )
 from ggmlc.targets.npu.estimate import read_estimate
-from ggmlc.targets.openvino.writer import WEIGHTS_FILE
+from ggmlc.targets.openvino.writer import language_name
 
 _ESTIMATED_PROMPT = 1024  # tokens
 
@@ -49,7 +50,7 @@ def build_blobs(
             progress.stage(f"Compiling for the NPU {platform}")
             path.unlink(missing_ok=True)
             properties = here.build(
-                folder / MODEL_FILE, properties, platform, path, pipeline.text_length(properties, limits)
+                folder / model_files(files)[0], properties, platform, path, pipeline.text_length(properties, limits)
             )
             blobs[platform] = Blob(path.name, here.openvino, inputs_digest(files))
             notes.append(f"Built the weightless blob for the NPU {platform} ({byte_size(path.stat().st_size)}).")
@@ -57,9 +58,9 @@ def build_blobs(
             notes.append(f"Intel's estimate for the NPU {platform}, not a measurement: {estimate}.")
     for platform in platforms[:1]:
         blobs[platform] = _renamed(blobs[platform], BLOB_FILE, folder)
-    pipeline.save_properties(properties, folder)
+    pipeline.save_properties(properties, folder, sees=language_name(files) == LANGUAGE)
     return Written(
-        {name: files[name] for name in (MODEL_FILE, WEIGHTS_FILE)},
+        {name: files[name] for name in files if name.endswith((".xml", ".bin"))},
         msgspec.to_builtins(msgspec.structs.replace(details, blobs=blobs)),
         notes,
         checked=[f"Intel's compiler accepted it for the NPU {platform}." for platform in blobs],

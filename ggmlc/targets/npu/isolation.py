@@ -15,6 +15,7 @@ from ggmlc.ir.graph import IDS, POSITIONS, PRESENT, Graph
 from ggmlc.ir.node import Array, Op, Values
 from ggmlc.ir.state import RecurrentState
 from ggmlc.ir.types import TensorType
+from ggmlc.ir.vision import ROWS_WITH_INDEX
 from ggmlc.targets.openvino.builder import Builder
 
 
@@ -49,7 +50,11 @@ class Continues(Op):
 def forget_last_request(graph: Graph) -> Graph:
     if not graph.states:
         return graph
-    positions = graph.inputs.get(POSITIONS) or ops.Input(POSITIONS, graph.inputs[IDS].type)
+    positions: Op = graph.inputs.get(POSITIONS) or ops.Input(POSITIONS, graph.inputs[IDS].type)
+    if positions.rank == 3:
+        if positions.size(0) != ROWS_WITH_INDEX:  # nothing then counts the tokens, so the session has to clear the mask
+            return graph
+        positions = ops.Row(positions, 0)
     recurrent = {graph.inputs[state.input] for state in graph.states if isinstance(state, RecurrentState)}
     continues = cache(Continues)
 

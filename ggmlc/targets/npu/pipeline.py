@@ -94,12 +94,12 @@ def alternatives(properties: Properties) -> list[Properties]:
     return found
 
 
-def save_properties(properties: Properties, folder: Path) -> None:
+def save_properties(properties: Properties, folder: Path, sees: bool) -> None:
     if not generates(properties):  # there is then only one set of them
         return
     (folder / CONFIG_FILE).unlink(missing_ok=True)
     write_json(folder / CONFIG_FILE, properties)
-    save_server_graph(folder, "NPU", paged=False, properties=for_genai(properties))
+    save_server_graph(folder, "NPU", paged=False, properties=for_genai(properties), sees=sees)
 
 
 def read_properties(artifact: Artifact) -> Properties:

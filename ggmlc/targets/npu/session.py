@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from ggmlc.artifact.folder import Artifact
+from ggmlc.ir.graph import POSITIONS
 from ggmlc.ir.node import Array
+from ggmlc.ir.vision import ROWS_WITH_INDEX
 from ggmlc.support.errors import GgmlcError, OutOfMemoryError
 from ggmlc.support.openvino_library import ov
+from ggmlc.targets.feeds import Execute, Feeds
 from ggmlc.targets.npu import machine
-from ggmlc.targets.npu.blobs import CachedBlob, Details, own_blob
+from ggmlc.targets.npu.blobs import CachedBlob, Details, model_files, own_blob
 from ggmlc.targets.npu.pipeline import ON_CPU, read_properties, text_length
 from ggmlc.targets.openvino import session
 from ggmlc.targets.openvino.encoding import BatchEncoder
@@ -19,11 +22,12 @@ from ggmlc.targets.openvino.session import (
     FLOAT16_TOLERANCE,
     PRECISE_CPU,
     OpenVinoRunner,
+    feeds_for,
     probe_layers,
     read_model,
     reported,
+    tower_executor,
 )
-from ggmlc.targets.openvino.writer import WEIGHTS_FILE
 from ggmlc.targets.session import Device, Encoder, Runner, Session
 
 _CPU_TOLERANCE = 1e-3  # the pipeline rounds some float weights to float16 even there
@@ -40,9 +44,11 @@ def open_session(artifact: Artifact) -> Session:
 class _PipelineRunner(OpenVinoRunner):
     prompt_then_singles = True
 
-    def __init__(self, compiled: Any, device: str) -> None:
-        super().__init__(compiled, device)
+    def __init__(self, compiled: Any, device: str, feeds: Feeds) -> None:
+        super().__init__(compiled, device, feeds=feeds)
         self._continues = compiled.get_property("NPUW_LLM_CONTINUOUS_PREFILL_SUPPORTED")
+        positions = self._inputs[POSITIONS].get_partial_shape()
+        self._isolates = len(positions) == 2 or positions[0] == ROWS_WITH_INDEX
 
     def rewind(self, length: int) -> int:
         """NPUW keeps only the whole prefill chunks that fit within `length`."""
@@ -50,10 +56,13 @@ class _PipelineRunner(OpenVinoRunner):
             return super().rewind(0)
         (kept,) = (state for state in self.request.query_state() if state.name == _KEPT_TOKENS)
         kept.state = ov.Tensor(np.array([length], np.int64))
-        self._filled = int(kept.state.data[0])
-        return self._filled
+        del self._text[int(kept.state.data[0]) :]
+        return len(self._text)
 
     def feed(self, tokens: Sequence[int]) -> Array:
+        if len(tokens) == 1 and not (self._text or self._isolates):  # only a prompt of several tokens clears the mask
+            super().feed([0, 0])
+            super().rewind(0)
         return super().feed(tokens)[-1:]
 
 
@@ -69,7 +78,10 @@ class _Pipeline(Session):
         """The model at its best precision."""
 
     def runner(self) -> Runner:
-        return _PipelineRunner(self._compiled(), self.device)
+        return _PipelineRunner(self._compiled(), self.device, feeds_for(self._artifact, self.towers(precise=True)))
+
+    def towers(self, precise: bool = False) -> Execute:
+        return tower_executor(self._artifact, "CPU", PRECISE_CPU if precise else {})
 
     def encoder(self) -> Encoder:
         return reported("run the model", self.device)(BatchEncoder(self._compiled(), self._length))
@@ -83,7 +95,7 @@ class _OnCpu(_Pipeline):
     notes = ("No NPU was found: running Intel's NPU pipeline on the CPU.",)
 
     def fast_runner(self) -> Runner:
-        return _PipelineRunner(self._compiled_with({}, {}), self.device)
+        return _PipelineRunner(self._compiled_with({}, {}), self.device, feeds_for(self._artifact, self.towers()))
 
     def _compiled(self) -> Any:
         return self._compiled_with(_IN_FLOAT32, PRECISE_CPU)
@@ -101,7 +113,7 @@ class _OnDevice(_Pipeline):
 
     def __init__(self, artifact: Artifact, platform: str) -> None:
         super().__init__(artifact)
-        self._weights = {"WEIGHTS_PATH": str(artifact.file(WEIGHTS_FILE))}
+        self._weights = {"WEIGHTS_PATH": str(artifact.file(model_files(artifact.manifest.files)[1]))}
         self._cached = CachedBlob(artifact, platform, machine.survey())
         self._blob = self._cached.find() or own_blob(artifact, platform, machine.survey())
         if not self._blob:

@@ -49,7 +49,7 @@ class StaticExport(StaticTarget):
 class _Plan(Plan):
     def __init__(self, job: Job) -> None:
         self._networks = Networks.build(job.legal, TABLE, stateful=False)
-        self.size = self._networks.data.size
+        self.size = self._networks.size
         self.interface, self.host_cache = interface_of(first_graph(job)), describe_host_cache(job)
 
     def write(self, folder: Path, progress: Progress) -> Written:

@@ -23,8 +23,8 @@ from ggmlc.targets.estimate import Estimate
 from ggmlc.targets.npu import costs, machine, pipeline
 from ggmlc.targets.npu.blobs import (
     BLOB_FILE,
-    MODEL_FILE,
     Details,
+    model_files,
 )
 from ggmlc.targets.npu.building import blob_estimate, build_blobs
 from ggmlc.targets.npu.isolation import forget_last_request
@@ -33,9 +33,10 @@ from ggmlc.targets.npu.partitioning import unshare_gains
 from ggmlc.targets.npu.weights import NO_4_BIT_LOOKUP, four_bit_lookups, look_up_bytes, npu_layouts
 from ggmlc.targets.openvino.head import hide_summed_head, scale_before_head
 from ggmlc.targets.openvino.paging import forbid_paging
+from ggmlc.targets.openvino.pictures import in_networks
 from ggmlc.targets.openvino.serving import save_pooled_server_graph
 from ggmlc.targets.openvino.whole_text import repeat_pooled
-from ggmlc.targets.openvino.writer import WEIGHTS_FILE, Networks, stateful_interface
+from ggmlc.targets.openvino.writer import Networks, stateful_interface, xml_name
 from ggmlc.targets.session import Session
 from ggmlc.weights.weight import Weight
 
@@ -49,7 +50,7 @@ _PLATFORM_CHOICES = f"--platform {'|'.join(costs.PLATFORMS)}"
 class NpuTarget(Target):
     name = "npu"
     table = TABLE
-    accepts = frozenset({"platform", "prompt_limit", "prefill_chunk"})
+    accepts = frozenset({"platform", "prompt_limit", "prefill_chunk", "mmproj"})
 
     def limits(self, options: Options, trained_context: int) -> Limits:
         static = super().limits(options, trained_context)
@@ -99,7 +100,7 @@ class NpuTarget(Target):
             if machine.survey().cross_compiles:
                 raise GgmlcError("There is no NPU here to build the blob for.", f"Name one with {_PLATFORM_CHOICES}.")
             raise GgmlcError("Intel's NPU compiler is not on this machine.", _WHERE_TO_GET)
-        for name in (MODEL_FILE, WEIGHTS_FILE, *(blob.file for blob in details.blobs.values())):
+        for name in (*model_files(manifest.files), *(blob.file for blob in details.blobs.values())):
             artifact.file(name)
         properties = pipeline.read_properties(artifact)
         return build_blobs(folder, manifest.files, details, properties, platforms, manifest.limits, progress)
@@ -116,14 +117,16 @@ class NpuTarget(Target):
 
 class _Plan(Plan):
     def __init__(self, job: Job) -> None:
-        self._job, self._networks = job, Networks.build(job.legal, TABLE, stateful=True)
-        self.size, self.interface = self._networks.data.size, stateful_interface(job.legal.main)
+        program = in_networks(job.legal, TABLE, float16=False)  # the towers run on the CPU, as in GenAI
+        self._job, self._networks = job, Networks.build(program, TABLE, stateful=True)
+        self._name, self._graph = next(iter(program.graphs.items()))
+        self.size, self.interface = self._networks.size, stateful_interface(self._graph)
 
     def write(self, folder: Path, progress: Progress) -> Written:
-        job = self._job
-        files = self._networks.write(folder, progress) | {MODEL_FILE: Checksum.of_file(folder / MODEL_FILE)}
+        job, xml = self._job, xml_name(self._name)
+        files = self._networks.write(folder, progress) | {xml: Checksum.of_file(folder / xml)}
         details = Details(
-            unfit_for_platform=NO_4_BIT_LOOKUP if four_bit_lookups(job.legal.main, host_gathers=True) else None
+            unfit_for_platform=NO_4_BIT_LOOKUP if four_bit_lookups(self._graph, host_gathers=True) else None
         )
         if not job.legal.main.states:
             save_pooled_server_graph(folder, "NPU", job.legal.task)

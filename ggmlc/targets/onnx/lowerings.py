@@ -9,7 +9,16 @@ from ggmlc.ir.node import Op
 from ggmlc.passes import decompose
 from ggmlc.targets.onnx.builder import Builder
 from ggmlc.targets.onnx.stacking import Split
-from ggmlc.targets.table import HOST_OPS, MIXTURE_OPS, NO_SINKS, RECURRENT_OPS, Condition, OpTable
+from ggmlc.targets.table import (
+    HOST_OPS,
+    MIXTURE_OPS,
+    NO_SINKS,
+    PICTURE_OPS,
+    RECURRENT_OPS,
+    TOWER_OPS,
+    Condition,
+    OpTable,
+)
 
 Table = OpTable[Builder]
 
@@ -58,6 +67,7 @@ def common_table(target: str) -> Table:
     table.removed(HOST_OPS, "a graph input")
     table.unsupported(MIXTURE_OPS, "it cannot route a mixture of experts")
     table.unsupported(RECURRENT_OPS, "it cannot run recurrent layers")
+    table.unsupported(PICTURE_OPS + TOWER_OPS, "pictures need an OpenVINO target")
     return table
 
 

@@ -6,7 +6,7 @@ from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.passes import decompose
-from ggmlc.targets.openvino import attention, paging, positions, recurrent, whole_text
+from ggmlc.targets.openvino import attention, paging, pictures, positions, recurrent, whole_text
 from ggmlc.targets.openvino.builder import Builder, dimensions
 from ggmlc.targets.table import NO_SINKS, Condition, OpTable
 
@@ -68,6 +68,19 @@ TABLE.native(ops.Positions, "CumSum")(whole_text.positions)
 TABLE.native(ops.TwoWayMask, "Multiply")(whole_text.two_way_mask)
 TABLE.native(ops.PoolingWeights, "CumSum, Equal, Divide")(whole_text.pooling_weights)
 TABLE.native(whole_text.Repeated, "Broadcast")(whole_text.repeated)
+
+_direct(ops.Cosine, "Cos", 1)
+_direct(ops.Sine, "Sin", 1)
+TABLE.native(ops.Supplied, "Parameter")(lambda net, op: net[op.x])
+TABLE.native(ops.Row, "Gather")(lambda net, op: net.gather(net[op.x], net.ints(op.index)))
+TABLE.native(ops.Capped, "Minimum")(lambda net, op: net.binary("Minimum", net[op.x], net.ints(op.most)))
+TABLE.native(ops.Joined, "Reshape")(lambda net, op: net.reshape(net[op.x], [1, -1, op.width]))
+TABLE.native(ops.Slots, "Broadcast")(pictures.slots)
+TABLE.native(ops.CountedPositions, "CumSum")(pictures.counted_positions)
+TABLE.native(ops.WithinPictures, "CumSum, Equal, Maximum")(pictures.within_pictures)
+TABLE.native(ops.Unpadded, "Slice")(pictures.unpadded)
+TABLE.native(ops.SquareMeans, "ReduceMean")(pictures.square_means)
+TABLE.native(ops.Reordered, "Gather")(pictures.reordered)
 
 TABLE.native(ops.RealTokens, "Slice")(recurrent.real_tokens)
 TABLE.native(ops.CausalConvolution, "GroupConvolution")(recurrent.convolution)

@@ -39,8 +39,10 @@ def forbid_paging(graph: Graph, slots: int | None = None) -> Graph:
     return graph.rewritten(lambda node: unpaged if node is last else node)
 
 
-def forbid_paging_if_recurrent(graph: Graph) -> Graph:
-    return forbid_paging(graph) if graph.is_recurrent else graph
+def forbid_paging_where_wrong(graph: Graph) -> Graph:
+    """Paging also throws away the mask and the shape of the positions, on which a picture's tokens depend."""
+    sees = any(isinstance(node, ops.Supplied) for node in graph.nodes)
+    return forbid_paging(graph) if graph.is_recurrent or sees else graph
 
 
 def lower_unpaged(net: Builder, op: Unpaged) -> Port:

@@ -55,12 +55,12 @@ node {
 """
 
 
-def save_server_graph(folder: Path, device: str, paged: bool, properties: Mapping[str, str | int] = {}) -> None:
+def save_server_graph(folder: Path, device: str, paged: bool, properties: Mapping[str, str | int], sees: bool) -> None:
     settings = {
         "device": device,
-        "pipeline": "LM_CB" if paged else "LM",
+        "pipeline": "VLM" if sees else "LM_CB" if paged else "LM",
         "paged": json.dumps(paged),
-        "properties": json.dumps(properties),
+        "properties": json.dumps({"DEVICE_PROPERTIES": {device: properties}} if sees else properties),
     }
     _save(folder, _GRAPH % settings)
 

@@ -3,23 +3,22 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from ggmlc.artifact.folder import Artifact
-from ggmlc.ir.graph import IDS, POSITIONS, PRESENT
 from ggmlc.ir.node import Array
-from ggmlc.ir.program import MAIN
 from ggmlc.support.errors import GgmlcError, vendor_errors
 from ggmlc.support.openvino_library import genai, ov
+from ggmlc.targets.feeds import Execute, Feeds, PictureToken, seeing_feeds, text_feeds
 from ggmlc.targets.host_cache import HostCacheSession
 from ggmlc.targets.openvino.caches import weightless_cache
 from ggmlc.targets.openvino.encoding import BatchEncoder, genai_results
 from ggmlc.targets.openvino.generation import PipelineGenerator, as_batch
 from ggmlc.targets.openvino.traits import KERNELS_KEPT, Traits
-from ggmlc.targets.openvino.writer import BEAMS, CACHE_PRECISION, WEIGHTS_FILE, xml_name
+from ggmlc.targets.openvino.writer import BEAMS, CACHE_PRECISION, language_name, weights_name, xml_name
 from ggmlc.targets.session import Device, Emit, Encoder, Generator, Runner, Sampling, Session, Speculation
 
 PRECISE_CPU = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
@@ -52,12 +51,37 @@ def device_named(device: str) -> Device:
         return Device(device, name, str(core.get_property(device, driver)) if known else None)
 
 
-def read_model(core: Any, artifact: Artifact, name: str = MAIN) -> Any:
-    return core.read_model(artifact.file(xml_name(name)), artifact.file(WEIGHTS_FILE))
+def read_model(core: Any, artifact: Artifact, name: str | None = None) -> Any:
+    """By default the graph that reads the text."""
+    name = name or language_name(artifact.manifest.files)
+    return core.read_model(artifact.file(xml_name(name)), artifact.file(weights_name(name, artifact.manifest.files)))
+
+
+def tower_executor(artifact: Artifact, device: str, properties: Mapping[str, Any]) -> Execute:
+    """Each graph is loaded when it is first needed. A result is valid until its graph runs again."""
+
+    @cache
+    def request(name: str) -> Any:
+        core = ov.Core()
+        return core.compile_model(read_model(core, artifact, name), device, dict(properties)).create_infer_request()
+
+    def execute(name: str, feeds: Mapping[str, Array]) -> Array:
+        with reported("run the model", device):
+            result: Array = request(name).infer(dict(feeds), share_outputs=True)[0]
+        return result
+
+    return execute
+
+
+def feeds_for(artifact: Artifact, execute: Execute) -> Feeds:
+    return partial(seeing_feeds, vision, execute) if (vision := artifact.manifest.vision) else text_feeds
 
 
 def open_session(artifact: Artifact, device: str) -> Session:
-    artifact.file(WEIGHTS_FILE)  # GenAI finds it by itself, but the checksums must cover it
+    files = artifact.manifest.files
+    artifact.file(
+        weights_name(language_name(files), files)
+    )  # GenAI finds it by itself, but the checksums must cover it
     if artifact.manifest.host_cache:
         return _static_session(artifact)
     if device == "CPU" or has_device(device):
@@ -72,39 +96,48 @@ class OpenVinoRunner:
 
     prompt_then_singles = False
 
-    def __init__(self, compiled: Any, device: str = "CPU", carried: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self, compiled: Any, device: str = "CPU", carried: Mapping[str, str] = {}, feeds: Feeds = text_feeds
+    ) -> None:
         self.request = compiled.create_infer_request()
-        self._device = device
+        self._device, self._feeds = device, feeds
         self._inputs = {name: port for port in compiled.inputs for name in port.get_names()}
         self._carried = {past: following for past, following in carried.items() if past in self._inputs}
-        self._filled = 0
+        self._text: list[int] = []
         self._state = self._empty_state()
 
     def rewind(self, length: int) -> int:
-        if not 0 < length == self._filled:
-            self._filled, self._state = 0, self._empty_state()
+        if not 0 < length == len(self._text):
+            self._text, self._state = [], self._empty_state()
             self.request.reset_state()
-        return self._filled
+        return len(self._text)
 
     def feed(self, tokens: Sequence[int]) -> Array:
-        end = self._filled + len(tokens)
-        feeds = {
-            IDS: np.array([tokens], np.int64),
-            PRESENT: np.ones((1, end), np.int64),
-            POSITIONS: np.arange(self._filled, end, dtype=np.int64)[None],
-            BEAMS: np.zeros(1, np.int32),
-            **self._state,
-        }
+        feeds = {**self._feeds(tokens, self._text), BEAMS: np.zeros(1, np.int32), **self._state}
         with reported("run the model", self._device):
             outputs = self.request.infer({name: value for name, value in feeds.items() if name in self._inputs})
         self._state = {past: outputs[following] for past, following in self._carried.items()}
-        self._filled = end
+        self._text += tokens
         result: Array = outputs[0][0].astype(np.float32, copy=False)
         return result
 
     def _empty_state(self) -> dict[str, Array]:
         shapes = {name: self._inputs[name].get_partial_shape().get_min_shape() for name in self._carried}
         return {name: np.zeros((1, *lengths), np.float32) for name, (_, *lengths) in shapes.items()}
+
+
+class _PieceRunner(OpenVinoRunner):
+    """For a model that gives only its last token's logits. A long prompt's mask would take gigabytes in one step."""
+
+    prompt_then_singles = True
+
+    def feed(self, tokens: Sequence[int]) -> Array:
+        start = 0
+        for index, token in enumerate(tokens):
+            if index - start >= _TOKENS_WITH_LOGITS and not isinstance(token, PictureToken):
+                super().feed(tokens[start:index])
+                start = index
+        return super().feed(tokens[start:])
 
 
 class OpenVinoSession(Session):
@@ -123,7 +156,28 @@ class OpenVinoSession(Session):
         with reported("load the model", self.device):
             model = read_model(core, self.artifact)
             compiled = core.compile_model(model, self.device, self._properties | self._precise)
-            return OpenVinoRunner(compiled, self.device, _carried(self.artifact))
+            return OpenVinoRunner(compiled, self.device, _carried(self.artifact), self._feeds(precise=True))
+
+    def fast_runner(self) -> Runner | None:
+        """GenAI's pipeline for pictures takes no ids, so ggmlc generates by itself."""
+        if not self.artifact.manifest.vision:
+            return None
+        core = ov.Core()
+        with reported("load the model", self.device):
+            model = _with_last_logits(read_model(core, self.artifact), self.artifact.manifest.model.layers)
+            compiled = core.compile_model(model, self.device, self._properties | CACHE_PRECISION | dict(self._cache))
+            return _PieceRunner(compiled, self.device, feeds=self._feeds(precise=False))
+
+    def towers(self, precise: bool = False) -> Execute:
+        return tower_executor(self.artifact, self.device, self._precise if precise else self._cache)
+
+    def _feeds(self, precise: bool) -> Feeds:
+        return feeds_for(self.artifact, self.towers(precise))
+
+    @property
+    def _cache(self) -> Mapping[str, Any]:
+        """A GPU compiles kernels as it loads. On the CPU a cache saves no time."""
+        return weightless_cache(self.artifact) if self.device == "GPU" else {}
 
     def encoder(self) -> Encoder:
         core, properties = ov.Core(), self._precise or weightless_cache(self.artifact)
@@ -146,9 +200,7 @@ class OpenVinoSession(Session):
 
     def pipeline_properties(self, speculation: Speculation | None) -> dict[str, Any]:
         assert self._traits
-        properties: dict[str, Any] = self._properties | CACHE_PRECISION
-        if self.device == "GPU":  # it compiles kernels as it loads. On the CPU a cache saves no time.
-            properties |= weightless_cache(self.artifact)
+        properties: dict[str, Any] = self._properties | CACHE_PRECISION | dict(self._cache)
         if not self._traits.paged_attention:
             properties["ATTENTION_BACKEND"] = "SDPA"
         elif not (speculation or self._traits.skips_prompt_logits):
@@ -157,7 +209,7 @@ class OpenVinoSession(Session):
         return properties
 
     def generator(self, speculation: Speculation | None) -> Generator | None:
-        if not self._traits:
+        if not self._traits or self.artifact.manifest.vision:
             return None
         properties, guessing = self.pipeline_properties(speculation), {}
         with reported("load the model", self.device):
@@ -178,7 +230,7 @@ class OpenVinoSession(Session):
         return generate_or_report
 
     def first_choices(self, prompts: Sequence[Sequence[int]], precise: bool) -> list[int] | None:
-        if not self._traits or (precise and not self._precise):
+        if not self._traits or self.artifact.manifest.vision or (precise and not self._precise):
             return None
         properties = self._precise if precise else {}  # and no others, as in a user's own program
         with reported("generate", self.device):
@@ -195,9 +247,21 @@ def probe_layers(artifact: Artifact, tokens: Sequence[int]) -> dict[str, Array]:
     with reported("load the model"):
         model = read_model(core, artifact)
         model.add_outputs(names)
-        runner = OpenVinoRunner(core.compile_model(model, "CPU", PRECISE_CPU), carried=_carried(artifact))
+        feeds = feeds_for(artifact, tower_executor(artifact, "CPU", PRECISE_CPU))
+        runner = OpenVinoRunner(core.compile_model(model, "CPU", PRECISE_CPU), "CPU", _carried(artifact), feeds)
     runner.feed(tokens)
     return {name: runner.request.get_tensor(name).data.copy() for name in names}
+
+
+def _with_last_logits(model: Any, layers: int) -> Any:
+    """As GenAI rewrites a model: the output layer runs only for the last token of a step."""
+    outputs = (output for node in model.get_ops() for output in node.outputs())
+    hidden = next(output for output in outputs if f"layer.{layers - 1}" in output.get_names())
+    readers, last = hidden.get_target_inputs(), ov.opset13.gather(hidden, [-1], 1)
+    for reader in readers:
+        reader.replace_source_output(last.output(0))
+    model.validate_nodes_and_infer_types()
+    return model
 
 
 def _carried(artifact: Artifact) -> dict[str, str]:
@@ -219,7 +283,7 @@ def _require_paged(artifact: Artifact, role: str) -> None:
     if not traits.paged_attention:
         raise GgmlcError(
             f"Speculative decoding needs paged attention, which the {role} lacks: "
-            "it has recurrent layers, or attention with a soft cap.",
+            "it reads pictures, or has recurrent layers or attention with a soft cap.",
             "Leave out --draft and --prompt-lookup.",
         )
 

@@ -16,7 +16,8 @@ from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.base import Job, Plan, Progress, Target, Written, interface_of
 from ggmlc.targets.openvino.head import hide_summed_head, scale_before_head
 from ggmlc.targets.openvino.lowerings import TABLE
-from ggmlc.targets.openvino.paging import forbid_paging_if_recurrent
+from ggmlc.targets.openvino.paging import forbid_paging_where_wrong
+from ggmlc.targets.openvino.pictures import in_networks
 from ggmlc.targets.openvino.positions import tabulate_rotary_digits
 from ggmlc.targets.openvino.serving import save_pooled_server_graph, save_server_graph
 from ggmlc.targets.openvino.traits import Traits
@@ -31,7 +32,7 @@ class OpenVinoTarget(Target):
     """A stateful model of dynamic shapes, for GenAI."""
 
     table = TABLE
-    accepts: frozenset[str] = frozenset()
+    accepts: frozenset[str] = frozenset({"mmproj"})
 
     def __init__(self, name: str, device: str) -> None:
         self.name = name
@@ -54,7 +55,7 @@ class OpenVinoTarget(Target):
             scale_before_head,
             merge_projections if self.device == "CPU" else tabulate_rotary_digits,  # the GPU plugin merges them itself
             split_offsets,
-            *([] if options.stateless else [forbid_paging_if_recurrent]),
+            *([] if options.stateless else [forbid_paging_where_wrong]),
             hide_summed_head,
             repeat_pooled,
             TABLE.legalize,
@@ -82,17 +83,19 @@ class Export(OpenVinoTarget):
 
 class _Plan(Plan):
     def __init__(self, job: Job, device: str) -> None:
-        graph, self._task, self._device = job.legal.main, job.legal.task, device
+        program = in_networks(job.legal, TABLE, float16=device == "GPU")
+        graph, self._task, self._device = next(iter(program.graphs.values())), program.task, device
+        self._sees = bool(program.vision)
         self._stateful = bool(graph.states) and not job.options.stateless
-        self._networks = Networks.build(job.legal, TABLE, stateful=self._stateful)
+        self._networks = Networks.build(program, TABLE, stateful=self._stateful)
         self._traits = Traits.of_graph(graph)
-        self.size = self._networks.data.size
+        self.size = self._networks.size
         self.interface = stateful_interface(graph) if self._stateful else interface_of(graph)
 
     def write(self, folder: Path, progress: Progress) -> Written:
         device, traits = self._device, self._traits
         if self._stateful:
-            save_server_graph(folder, device, traits.paged_attention, traits.plugin_properties(device))
+            save_server_graph(folder, device, traits.paged_attention, traits.plugin_properties(device), self._sees)
         elif self._task is not Task.GENERATE:
             save_pooled_server_graph(folder, device, self._task)
         details = msgspec.structs.asdict(traits) if self._stateful else {}

@@ -11,6 +11,7 @@ import ggmlc
 from ggmlc.artifact.folder import Artifact
 from ggmlc.targets.npu.costs import PLATFORMS
 from ggmlc.targets.npu.estimate import read_estimate
+from tests.helpers import projectors
 from tests.helpers.cases import TYPES
 from tests.helpers.tiny import Type, decoder
 from tests.targets.npu.helpers import WINE_PYTHON, compile_under_wine, deepened
@@ -109,3 +110,10 @@ def test_the_static_export_is_accepted(platform, tmp_path):
     (tmp_path / "static.py").write_text(COMPILE_STATIC)
     result = subprocess.run([WINE_PYTHON, "static.py", platform], cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stdout.count("built ")) == (0, 2), result.stderr
+
+
+@pytest.mark.parametrize(("name", "platform"), [("gemma3", "4000"), ("qwen3-vl", "3720"), ("qwen2.5-vl", "5010")])
+def test_the_language_model_of_a_folder_that_reads_pictures(name, platform, tmp_path):
+    model, mmproj = projectors.CASES[name].write(tmp_path)
+    ggmlc.compile(model, "npu", tmp_path / "out", mmproj=mmproj, context=128)
+    assert built(tmp_path, "out", "--platform", platform).vision

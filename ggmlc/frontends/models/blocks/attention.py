@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from ggmlc.frontends.models.blocks.norms import LayerNorm, RmsNorm, rms_epsilon
-from ggmlc.frontends.models.blocks.rotary import Rotary, halves_order, original_context
+from ggmlc.frontends.models.blocks.rotary import Rotary, original_context
 from ggmlc.frontends.models.config import Config
 from ggmlc.frontends.models.projections import Projection, columns_of
 from ggmlc.frontends.models.tracer import Scope
@@ -159,14 +159,15 @@ class Attention(Struct, frozen=True):
         return keys, values
 
     def _head_order(self, scope: Scope, heads: _Heads) -> np.ndarray | None:
-        """Interleaved rotary pairs are reordered to lie half a span apart, which is the IR's one form of rotation.
+        """Rotary pairs are reordered to lie half a span apart, which is the IR's one form of rotation.
 
         Queries and keys are reordered alike, so their products do not change.
         """
-        if not (self.rotary and self.rotary.interleaved):
+        if not self.rotary:
             return None
-        assert not self.keys_may_be_values and self.qk_norm is not QKNorm.ALL_HEADS
-        return halves_order(self.rotary.tables(scope.tracer, heads.size)[0].width, heads.size)
+        order = self.rotary.head_order(self.rotary.tables(scope.tracer, heads.size)[0].width, heads.size)
+        assert order is None or not (self.keys_may_be_values or self.qk_norm is QKNorm.ALL_HEADS)
+        return order
 
     def _pairable(self, scope: Scope, heads: _Heads, projection: Projection) -> Projection:
         if (order := self._head_order(scope, heads)) is None:

@@ -21,12 +21,16 @@ class LayerEmbedding(Struct, frozen=True):
         gate = ops.Gelu(scope.dense("inp_gate", self.width, x.width)(x))
         return scope.dense("proj", x.width, self.width)(ops.Multiply(gate, own))
 
+    def looked_up(self, tracer: Tracer) -> Op:
+        rows, total = tracer.tensors.shape("token_embd.weight")[0], self.width * tracer.config.layers
+        table = tracer.tensors.matrix("per_layer_token_embd.weight", rows, total)
+        return ops.scaled(ops.Embedding(tracer.token_ids, table), math.sqrt(self.width / 2))
+
     def _of_all_layers(self, tracer: Tracer) -> Op:
         """The sum of a lookup and a projection of the main embedding, with the layers side by side."""
         x, tensors, total = tracer.embedded, tracer.tensors, self.width * tracer.config.layers
-        table = tensors.matrix("per_layer_token_embd.weight", tensors.shape("token_embd.weight")[0], total)
-        looked_up = ops.scaled(ops.Embedding(tracer.ids, table), math.sqrt(self.width / 2))
+        assert tracer.for_layers
         matrix = tensors.matrix("per_layer_model_proj.weight", total, x.width)
         projected = ops.Reshape(ops.Linear(ops.scaled(x, 1 / math.sqrt(x.width)), matrix), 2, (-1, self.width))
         normed = ops.Reshape(RmsNorm("per_layer_proj_norm")(Scope(tracer), projected), 2, (total,))
-        return ops.Add(ops.scaled(normed, math.sqrt(0.5)), looked_up)
+        return ops.Add(ops.scaled(normed, math.sqrt(0.5)), tracer.for_layers)

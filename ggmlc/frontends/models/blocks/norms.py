@@ -31,10 +31,11 @@ class LayerNorm(Struct, frozen=True):
     """With a bias, if the file has one."""
 
     tensor: str | None
+    epsilon: float | None = None  # by default the file's
 
     def __call__(self, scope: Scope, x: Op) -> Op:
         gain = scope.constant(f"{self.tensor}.weight", x.width) if self.tensor else _ones(scope, x.width)
-        y = ops.LayerNorm(x, gain, _epsilon(scope.keys, _EPSILON))
+        y = ops.LayerNorm(x, gain, self.epsilon or _epsilon(scope.keys, _EPSILON))
         return ops.Add(y, scope.constant(f"{self.tensor}.bias", x.width)) if scope.has(f"{self.tensor}.bias") else y
 
 

@@ -1,7 +1,9 @@
 """Rotary position embedding (RoPE). Every variant comes down to a frequency for each pair of elements, and a gain."""
 
 import math
+from collections.abc import Sequence
 from enum import Enum, auto
+from functools import reduce
 
 import numpy as np
 from msgspec import Struct
@@ -19,6 +21,7 @@ Frequencies = NDArray[np.float64]
 
 _LONG, _SHORT = "rope_factors_long.weight", "rope_factors_short.weight"
 _DEFAULT_BASE = 10_000.0
+_STILL = 3  # the fourth axis, on which every position is zero
 
 
 class Axes(Enum):
@@ -39,11 +42,20 @@ class Rotary(Struct, frozen=True):
 
         def read() -> tuple[Op, Op]:
             array, gain = self.rotation(tracer, head_size)
+            if self.axes:
+                axis_of = _axis_of_each_pair(tracer.config.keys, self.axes, len(array))
+                if tracer.axes:
+                    return tables_over_axes(tracer.axes, axis_of, array, gain)
+                array = array * (axis_of < _STILL)  # text has its position on all the other axes
             frequencies = tuple(array.tolist())
             cos, sin = (ops.RotaryTable(tracer.positions, frequencies, gain, sine) for sine in (False, True))
             return tracer.once((frequencies, gain), lambda: (cos, sin))
 
         return tracer.once((self, head_size), read)
+
+    def head_order(self, span: int, size: int) -> NDArray[np.intp] | None:
+        """The order that puts each pair of a head's elements half a span apart, unless they are already."""
+        return halves_order(span, size) if self.interleaved else None
 
     def rotation(self, tracer: Tracer, head_size: int) -> tuple[Frequencies, float]:
         keys = tracer.config.keys
@@ -51,8 +63,7 @@ class Rotary(Struct, frozen=True):
         if self.alpha_scaled and (alpha := keys.number("rope.scaling.alpha", 0.0)) > 1 and head_size > 2:
             base *= alpha ** (head_size / (head_size - 2))
         stretch, gain = self.stretch(tracer.config, base, span)
-        frequencies = _frequencies(base, span) / _divisors(tracer, span // 2) * stretch
-        return frequencies * _moving_pairs(keys, self.axes, span // 2) if self.axes else frequencies, gain
+        return _frequencies(base, span) / _divisors(tracer, span // 2) * stretch, gain
 
     def stretch(self, config: Config, base: float, span: int) -> tuple[Frequencies | float, float]:
         """What linear or YaRN scaling multiplies the frequencies by, and the gain."""
@@ -99,6 +110,18 @@ class WindowRotary(Rotary, frozen=True):
         base = _base(keys, "rope.freq_base_swa", self.base or shared_base)
         stretch, gain = self.stretch(tracer.config, base, span)
         return (_frequencies(base, span) * stretch, gain) if self.scaled else (_frequencies(base, span), 1.0)
+
+
+def tables_over_axes(
+    positions: Sequence[Op], axis_of: NDArray[np.int64], frequencies: Frequencies, gain: float
+) -> tuple[Op, Op]:
+    """Each pair turns with the position on one axis. On the others its cosine is 1 and its sine is 0."""
+    own = [tuple((frequencies * (axis_of == axis)).tolist()) for axis in range(len(positions))]
+
+    def tables(sine: bool) -> list[Op]:
+        return [ops.RotaryTable(*each, 1.0, sine) for each in zip(positions, own, strict=True)]
+
+    return ops.scaled(reduce(ops.Multiply, tables(False)), gain), ops.scaled(reduce(ops.Add, tables(True)), gain)
 
 
 def halves_order(span: int, size: int) -> NDArray[np.intp]:
@@ -158,8 +181,7 @@ def _longrope_factors(tracer: Tracer) -> str:
     return _SHORT
 
 
-def _moving_pairs(keys: Metadata, axes: Axes, pairs: int) -> NDArray[np.bool_]:
-    """Text has its position on the first three axes and zero on the fourth, so the fourth's pairs do not rotate."""
+def _axis_of_each_pair(keys: Metadata, axes: Axes, pairs: int) -> NDArray[np.int64]:
     if (order := keys.text("rope.section_order", "tyxz")) != "tyxz":
         raise UnsupportedModelError(f"The order {quoted(order)} of rotary sections is not supported.")
     sections = keys.array("rope.dimension_sections")
@@ -167,5 +189,6 @@ def _moving_pairs(keys: Metadata, axes: Axes, pairs: int) -> NDArray[np.bool_]:
         raise keys.invalid("rope.dimension_sections", "four counts of rotary pairs")
     sections = sections.astype(np.int64)
     places = np.arange(pairs) % sections.sum()
-    moving: NDArray[np.bool_] = places < (sections[:3].sum() if axes is Axes.SECTIONED else 3 * sections[places % 3])
-    return moving
+    if axes is Axes.SECTIONED:
+        return np.asarray(sections.cumsum().searchsorted(places, side="right"))
+    return np.where(places < 3 * sections[places % 3], places % 3, _STILL)

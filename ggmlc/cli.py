@@ -75,7 +75,7 @@ def _require_task(artefact: Path, task: str) -> None:
     require_task(open_artifact(artefact), task)
 
 
-def _loaded(artefact: Path, **options: Any) -> "ggmlc.Model":
+def _loaded(artefact: Path, **options: Any) -> ggmlc.Model:
     model = ggmlc.load(artefact, **options)
     for note in model.notes:
         output.note(note)

@@ -20,7 +20,7 @@ class Piece(NamedTuple):
     digest: bytes
 
     @classmethod
-    def of(cls, offset: int, data: bytes | memoryview) -> "Piece":
+    def of(cls, offset: int, data: bytes | memoryview) -> Piece:
         return cls(offset, memoryview(data).nbytes, xxh3_128_digest(data))
 
 
@@ -32,7 +32,7 @@ class Checksum(Struct, frozen=True):
     xxh3: str
 
     @classmethod
-    def of_pieces(cls, pieces: Iterable[Piece]) -> "Checksum":
+    def of_pieces(cls, pieces: Iterable[Piece]) -> Checksum:
         """The pieces must cover the file exactly."""
         ordered = sorted(pieces)
         runs = (f"{size}*{len(list(run))}" for size, run in groupby(piece.size for piece in ordered))
@@ -40,12 +40,12 @@ class Checksum(Struct, frozen=True):
         return cls(sum(piece.size for piece in ordered), " ".join(runs), digest)
 
     @classmethod
-    def of_file(cls, path: Path) -> "Checksum":
+    def of_file(cls, path: Path) -> Checksum:
         whole, rest = divmod(path.stat().st_size, _READ_SIZE)
         return cls.of_pieces(_read_pieces(path, 0, [_READ_SIZE] * whole + [rest] * bool(rest)))
 
     @classmethod
-    def of_bytes(cls, data: bytes) -> "Checksum":
+    def of_bytes(cls, data: bytes) -> Checksum:
         """The same as `of_file` for a file with this content."""
         return cls.of_pieces(
             Piece.of(start, data[start : start + _READ_SIZE]) for start in range(0, len(data), _READ_SIZE)

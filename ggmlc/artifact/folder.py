@@ -4,7 +4,6 @@ import os
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -12,8 +11,6 @@ from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.manifest import MANIFEST, SERVER_GRAPH, Manifest, parse_manifest
 from ggmlc.artifact.migrations import migrated
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
-
-_T = TypeVar("_T")
 
 MAX_MANIFEST_SIZE = 32 << 20
 _TEXT_SUFFIXES = (".json", ".jinja", ".pbtxt", ".xml")
@@ -29,7 +26,7 @@ class Artifact:
         return os.fspath(self.path)
 
     @classmethod
-    def open(cls, path: Path) -> "Artifact":
+    def open(cls, path: Path) -> Artifact:
         return cls(path, migrated(read_manifest(path)))
 
     @property
@@ -47,7 +44,7 @@ class Artifact:
             raise DamagedArtifactError(f"{MANIFEST} does not list {quoted(name)}.")
         return self.path / name
 
-    def details(self, kind: type[_T]) -> _T:
+    def details[T](self, kind: type[T]) -> T:
         """The target's own facts, checked against the type that the target gives them."""
         try:
             return msgspec.convert(self.manifest.details, kind)

@@ -102,7 +102,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     ] = None
 
     @classmethod
-    def of_call(cls, command: str, keywords: Mapping[str, Any]) -> "Options":
+    def of_call(cls, command: str, keywords: Mapping[str, Any]) -> Options:
         """From the keyword arguments of a function of the Python API."""
         for name in keywords.keys() - flags_of(command).keys():
             raise TypeError(f"{command}() got an unexpected keyword argument {name!r}")
@@ -120,7 +120,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
         """The options that are not at their defaults."""
         return {name: value for name in FLAGS if (value := getattr(self, name)) != getattr(Options(), name)}
 
-    def without_paths(self) -> "Options":
+    def without_paths(self) -> Options:
         """A path means nothing on another machine, and a manifest must not be able to make ggmlc open one."""
         return replace(self, **{name: None for name, flag in FLAGS.items() if flag.takes in (Takes.FILE, Takes.FOLDER)})
 

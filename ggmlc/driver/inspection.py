@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 
@@ -29,7 +29,6 @@ from ggmlc.targets.estimate import Estimate
 from ggmlc.tokenizer.vocabulary import Vocabulary
 from ggmlc.weights.loss import LossyWeight
 
-_T = TypeVar("_T")
 _CACHE_ELEMENT_SIZE = 2
 _KEPT_WITHIN = 1.2  # times a tensor's size in the file, which allows for unpacking its scales
 
@@ -161,7 +160,7 @@ class _Attempts:
     def __init__(self) -> None:
         self.blockers: list[str] = []
 
-    def __call__(self, step: Callable[[], _T]) -> _T | None:
+    def __call__[T](self, step: Callable[[], T]) -> T | None:
         try:
             return step()
         except DamagedModelError:

@@ -100,10 +100,10 @@ class Planner:
         """The bytes that the weights take while the model runs."""
         return self.plan.size + sum(layout.scratch for layout in self.layouts.values())
 
-    def in_mode(self, weights: WeightMode) -> "Planner":
+    def in_mode(self, weights: WeightMode) -> Planner:
         return Planner(self._source, self._target, replace(self._options, weights=weights))
 
-    def after(self, calibrated: Calibrated) -> "Planner":
+    def after(self, calibrated: Calibrated) -> Planner:
         return Planner(self._source, self._target, self._options, self.observe, calibrated)
 
     @property

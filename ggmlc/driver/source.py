@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
 
 import msgspec
 
@@ -31,7 +30,7 @@ from ggmlc.targets.base import Target
 from ggmlc.tokenizer.chat_template import read_template
 from ggmlc.tokenizer.vocabulary import Vocabulary
 
-StrPath: TypeAlias = str | PathLike[str]
+type StrPath = str | PathLike[str]
 
 _FOR_GENERATORS = {"prompt_limit", "prefill_chunk", "stateless", "chat_template", "share_weights"}
 _HOW_TO_SEE = "The model has a vision projector, which was left out. For cpu, gpu and npu, --mmproj auto adds it."
@@ -47,7 +46,7 @@ class SourceModel:
     mmproj: ModelFile | None = None
 
     @classmethod
-    def for_target(cls, file: ModelFile, target: Target, options: Options) -> "SourceModel":
+    def for_target(cls, file: ModelFile, target: Target, options: Options) -> SourceModel:
         own_adapter = file.bundle and file.bundle.adapter
         if own_adapter and options.lora:
             raise GgmlcError(f"{file.name} has an adapter of its own, and takes only one.", "Leave out --lora.")

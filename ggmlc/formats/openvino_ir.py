@@ -8,16 +8,16 @@ The XML is joined from escaped strings. ElementTree takes five times as long, wh
 
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ggmlc.artifact.datafile import DataFile, Extent
 
-Attribute: TypeAlias = str | bool | int | float | Sequence[int] | Sequence[str]
-RuntimeInfo: TypeAlias = Mapping[str, "Attribute | RuntimeInfo"]
-Dimensions: TypeAlias = Sequence[int | None]  # None is open
+type Attribute = str | bool | int | float | Sequence[int] | Sequence[str]
+type RuntimeInfo = Mapping[str, "Attribute | RuntimeInfo"]
+type Dimensions = Sequence[int | None]  # None is open
 
 # The spelling of an element type on a port, where it is not the element type in capitals.
 _PRECISIONS = {"f32": "FP32", "f16": "FP16", "boolean": "BOOL"}
@@ -95,7 +95,7 @@ class Network:
         return port
 
     def loop(
-        self, count: Port, body: "Network", inputs: Sequence[tuple[Port, Port, int | None]], back: Sequence[Port]
+        self, count: Port, body: Network, inputs: Sequence[tuple[Port, Port, int | None]], back: Sequence[Port]
     ) -> list[Port]:
         """Run `body` `count` times. Its first parameter is the iteration and its first result the condition.
 

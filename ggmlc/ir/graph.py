@@ -69,14 +69,14 @@ class Graph:
     def weights(self) -> tuple[Weight, ...]:
         return tuple(dict.fromkeys(weight for node in self.nodes if (weight := weight_of(node))))
 
-    def rewritten(self, rule: Callable[[Op], Op]) -> "Graph":
+    def rewritten(self, rule: Callable[[Op], Op]) -> Graph:
         """Apply a rule to every op. The rule sees the op with its operands already rewritten."""
         new: dict[Op, Op] = {}
         for node in self.nodes:
             new[node] = rule(node.with_operands(new.__getitem__))
-        return self if all(map(operator.is_, new, new.values())) else self.mapped(new.__getitem__)
+        return self if all(map(operator.is_, new, new.values(), strict=True)) else self.mapped(new.__getitem__)
 
-    def mapped(self, new: Callable[[Op], Op]) -> "Graph":
+    def mapped(self, new: Callable[[Op], Op]) -> Graph:
         """The graph with each of its results, states and layer outputs replaced."""
         results = {name: new(node) for name, node in self.results.items()}
         return Graph(results, tuple(state.mapped(new) for state in self.states), tuple(map(new, self.layers)))

@@ -1,18 +1,18 @@
 """The base classes of ops. An op also stands for its value, so ops refer directly to their operands."""
 
-import inspect
 from abc import ABCMeta, abstractmethod
+from annotationlib import Format, get_annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggmlc.ir.types import IRError, Kind, Shape, TensorType, TupleType, require
 
-Array: TypeAlias = NDArray[Any]
-Values: TypeAlias = Callable[["Op"], Array]
+type Array = NDArray[Any]
+type Values = Callable[[Op], Array]
 
 
 class _OpClass(ABCMeta):
@@ -25,7 +25,7 @@ class _Record:
     """Ops are immutable. mypy enforces that, because frozen dataclasses take twice as long to import and to make."""
 
     def __init_subclass__(cls) -> None:
-        if inspect.get_annotations(cls):
+        if get_annotations(cls, format=Format.FORWARDREF):
             dataclass(eq=False, repr=False)(cls)
 
 
@@ -33,7 +33,7 @@ class Op(_Record, metaclass=_OpClass):
     """A subclass declares its inputs and attributes as fields, its shape rule as `infer`, its meaning as `evaluate`."""
 
     type: TensorType = field(init=False)
-    operands: dict[str, "Op"] = field(init=False)  # by field; a tuple of ops gives `parts[0]`, `parts[1]` and so on
+    operands: dict[str, Op] = field(init=False)  # by field; a tuple of ops gives `parts[0]`, `parts[1]` and so on
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
@@ -91,7 +91,7 @@ class Op(_Record, metaclass=_OpClass):
             raise IRError(f"axis {axis} of {self.type} is not fixed")
         return length
 
-    def with_operands(self, new: Callable[["Op"], "Op"]) -> Self:
+    def with_operands(self, new: Callable[[Op], Op]) -> Self:
         operands: dict[str, Any] = {name: new(operand) for name, operand in self.operands.items()}
         if operands == self.operands:
             return self
@@ -120,7 +120,7 @@ class MultiOp(Op):
     def evaluate(self, value: Values) -> Any:
         return self.evaluate_results(value)
 
-    def results(self) -> list["Result"]:
+    def results(self) -> list[Result]:
         assert isinstance(self.type, TupleType)
         return [Result(self, index) for index in range(len(self.type.parts))]
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import zip_longest
-from typing import TypeAlias
 
 
 class IRError(Exception):
@@ -23,7 +22,7 @@ class Symbolic:
     names: tuple[str, ...]
     constant: int = 0
 
-    def __add__(self, other: "Length") -> "Symbolic":
+    def __add__(self, other: Length) -> Symbolic:
         if isinstance(other, int):
             return Symbolic(self.names, self.constant + other)
         return Symbolic(tuple(sorted(self.names + other.names)), self.constant + other.constant)
@@ -34,8 +33,8 @@ class Symbolic:
         return "+".join([*self.names, *([str(self.constant)] if self.constant else [])])
 
 
-Length: TypeAlias = int | Symbolic
-Shape: TypeAlias = tuple[Length, ...]
+type Length = int | Symbolic
+type Shape = tuple[Length, ...]
 
 BATCH, TOKENS, PAST = Symbolic(("batch",)), Symbolic(("tokens",)), Symbolic(("past",))
 

@@ -158,7 +158,7 @@ class _Calibration:
             goal = total
         return goal
 
-    def _save(self, product: Product, rounding: "_Rounding") -> None:
+    def _save(self, product: Product, rounding: _Rounding) -> None:
         spool = self._spool(product)
         spool.append(rounding.rows(spool, 0, spool.rows))
 

@@ -27,7 +27,9 @@ class SamplingLoop:
 
     def __call__(self, prompt: Sequence[int], sampling: Sampling, emit: Emit) -> None:
         text, cached, self._cached = list(prompt), self._cached, []
-        shared = sum(takewhile(bool, map(operator.eq, text[:-1], cached)))  # the last token must give its logits
+        shared = sum(
+            takewhile(bool, map(operator.eq, text[:-1], cached, strict=False))
+        )  # the last token must give its logits
         fed = self._runner.rewind(shared)
         random = np.random.default_rng(sampling.seed)
         for _ in range(sampling.max_tokens):
@@ -73,7 +75,7 @@ class Generation:
         times = self._state.times
         return (len(times) - 1) / (times[-1] - times[0]) if times and times[-1] > times[0] else None
 
-    def __iter__(self) -> "Generation":
+    def __iter__(self) -> Generation:
         return self
 
     def __next__(self) -> str:

@@ -52,9 +52,7 @@ _USES = {
 
 
 @system_errors()
-def load(
-    path: str | PathLike[str], *, draft: str | PathLike[str] | None = None, prompt_lookup: bool = False
-) -> "Model":
+def load(path: str | PathLike[str], *, draft: str | PathLike[str] | None = None, prompt_lookup: bool = False) -> Model:
     """Check an artefact's files and load it. With `draft` or `prompt_lookup`, `generate` decodes speculatively."""
     if draft and prompt_lookup:
         raise GgmlcError("--draft and --prompt-lookup are two ways to guess tokens.", "Choose one.")
@@ -135,7 +133,7 @@ class Model:
         self,
         prompt: str | Sequence[dict[str, Any]],
         *,
-        images: "Iterable[Picture] | Picture | None" = None,
+        images: Iterable[Picture] | Picture | None = None,
         max_tokens: int = DEFAULT_MAX_TOKENS,
         temperature: float = 0.0,
         seed: int | None = None,
@@ -214,13 +212,13 @@ class Model:
             raise ActivationOverflowError
         return results
 
-    def produce(self, prompt: Sequence[int], sampling: Sampling, emit: Emit, pictures: "Sequence[Image]" = ()) -> None:
+    def produce(self, prompt: Sequence[int], sampling: Sampling, emit: Emit, pictures: Sequence[Image] = ()) -> None:
         """`generate` without its checks or its thread, for ggmlc's own use."""
         with self._lock, system_errors():
             self._generator(self.pictures.expanded(prompt, pictures) if self.pictures else prompt, sampling, emit)
 
     @cached_property
-    def pictures(self) -> "PicturePrompts | None":
+    def pictures(self) -> PicturePrompts | None:
         """For ggmlc's own use. None if the model reads no pictures."""
         if not (vision := self.artifact.manifest.vision):
             return None
@@ -228,7 +226,7 @@ class Model:
 
         return PicturePrompts(vision, self.tokenizer, self.session.towers())
 
-    def read_pictures(self, images: "Iterable[Picture] | Picture") -> "list[Image]":
+    def read_pictures(self, images: Iterable[Picture] | Picture) -> list[Image]:
         """At the size that the model takes, for ggmlc's own use."""
         if isinstance(images, list | tuple) and not images:
             return []
@@ -236,7 +234,7 @@ class Model:
             raise GgmlcError("This artefact reads no pictures.", "Compile the model with --mmproj and its projector.")
         return self.pictures.read(images)
 
-    def _chat_prompt(self, messages: Sequence[dict[str, Any]], last: "list[Image]") -> "tuple[str, list[Image]]":
+    def _chat_prompt(self, messages: Sequence[dict[str, Any]], last: list[Image]) -> tuple[str, list[Image]]:
         """The text, with a marker for each picture, and the pictures of all the messages."""
         if fault := self._template_fault:
             raise GgmlcError(f"The chat template does not run. {fault}", TEMPLATE_ADVICE)

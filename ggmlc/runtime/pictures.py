@@ -5,13 +5,12 @@ import warnings
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ggmlc.support.errors import GgmlcError, last_line, quoted
 
-Picture: TypeAlias = str | PathLike[str] | bytes | Image.Image
+type Picture = str | PathLike[str] | bytes | Image.Image
 
 MAX_PIXELS = 120_000_000  # above the photos of a 108-megapixel camera
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # some of Pillow's others run outside programs

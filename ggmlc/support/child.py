@@ -14,13 +14,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from threading import Thread
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NamedTuple, Self
 
 from ggmlc.support.errors import GgmlcError, OutOfMemoryError, is_out_of_memory, last_line, quoted
 
-_T = TypeVar("_T")
-_R = TypeVar("_R")
-_P = ParamSpec("_P")
 _KILLED = -9  # as Linux ends a process when memory runs out
 _LOG_LINES = 200
 _WATCH_INTERVAL = 0.02
@@ -45,13 +42,13 @@ def log_ending(log: Iterable[str], lines: int = 20) -> str:
     return "".join(f" It said {line}." for line in last)
 
 
-class Child(Generic[_T]):
+class Child[T]:
     """`make()` runs in the child. It, and everything that is passed or returned, must be picklable."""
 
     def __init__(
         self,
         what: str,
-        make: Callable[[], _T],
+        make: Callable[[], T],
         *,
         next_step: str,
         environment: Mapping[str, str] = {},
@@ -79,8 +76,8 @@ class Child(Generic[_T]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def call(self, method: Callable[Concatenate[_T, _P], _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        result: _R = self._exchange((method, args, kwargs))
+    def call[R, **P](self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self._exchange((method, args, kwargs))
         return result
 
     def _exchange(self, request: object) -> Any:
@@ -88,7 +85,7 @@ class Child(Generic[_T]):
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
             failure, result = pickle.load(self._process.stdout)
-        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+        except EOFError, OSError, ValueError, pickle.UnpicklingError:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)
             failure = self._stopped_because or f"crashed with status {self._process.returncode}"

@@ -18,9 +18,12 @@ def install_command(extra: str) -> str:
         for each in requirements
         if each.marker and each.marker.evaluate({"extra": extra})
     ]
+    return " ".join([installer(), *packages])
+
+
+def installer() -> str:
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-    installer = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
-    return " ".join([installer, *packages])
+    return f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
 
 
 def missing_extra(extra: str) -> GgmlcError:

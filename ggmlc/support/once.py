@@ -1,9 +1,7 @@
 """A memo for values that several parts of a graph share."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
-
-_T = TypeVar("_T")
+from typing import Any
 
 
 class Once:
@@ -12,10 +10,10 @@ class Once:
     def __init__(self) -> None:
         self._made: dict[Hashable, Any] = {}
 
-    def __call__(self, key: Hashable, make: Callable[[], _T]) -> _T:
+    def __call__[T](self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._made:
             self._made[key] = make()
-        value: _T = self._made[key]
+        value: T = self._made[key]
         return value
 
     def __getitem__(self, key: Hashable) -> Any:

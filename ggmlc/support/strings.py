@@ -17,7 +17,7 @@ class Strings:
     ends: NDArray[np.int32]
 
     @classmethod
-    def of(cls, texts: Iterable[bytes]) -> "Strings":
+    def of(cls, texts: Iterable[bytes]) -> Strings:
         texts = list(texts)
         edges = np.cumsum([0, *map(len, texts)], dtype=np.int32)
         return cls(b"".join(texts), edges[:-1], edges[1:])
@@ -29,7 +29,7 @@ class Strings:
         return self.data[self.begins[index] : self.ends[index]]
 
     def __iter__(self) -> Iterator[bytes]:
-        return map(self.data.__getitem__, map(slice, self.begins.tolist(), self.ends.tolist()))
+        return map(self.data.__getitem__, map(slice, self.begins.tolist(), self.ends.tolist(), strict=True))
 
     @property
     def array(self) -> NDArray[np.uint8]:
@@ -39,17 +39,17 @@ class Strings:
     def sizes(self) -> NDArray[np.int32]:
         return self.ends - self.begins
 
-    def take(self, which: NDArray[Any] | slice) -> "Strings":
+    def take(self, which: NDArray[Any] | slice) -> Strings:
         """The strings that indices, a mask or a slice select, over the same buffer."""
         return Strings(self.data, self.begins[which], self.ends[which])
 
-    def replace(self, which: NDArray[Any], others: "Strings") -> "Strings":
+    def replace(self, which: NDArray[Any], others: Strings) -> Strings:
         """A copy with `others` in place of the selected strings."""
         begins, ends = self.begins.copy(), self.ends.copy()
         begins[which], ends[which] = others.begins + len(self.data), others.ends + len(self.data)
         return Strings(self.data + others.data, begins, ends)
 
-    def packed(self) -> "Strings":
+    def packed(self) -> Strings:
         """The same strings, in order and without gaps, in a buffer of their own."""
         sizes = self.sizes
         ends = np.cumsum(sizes, dtype=np.int32)

@@ -24,16 +24,16 @@ DEVICE_NAMES = tuple(_DEVICES)
 EXPORT_FORMATS = (*_EXPORTS, "text", "dot")
 
 
-def get_target(name: str) -> "Target":
+def get_target(name: str) -> Target:
     homes = _DEVICES | _EXPORTS
     return _imported(name := choose(name, tuple(homes), "target"), *homes[name])
 
 
-def export_target(format: str, *, static: bool) -> "Target":
+def export_target(format: str, *, static: bool) -> Target:
     return _imported(format, "npu.static_export", None) if static and format == "openvino" else get_target(format)
 
 
-def _imported(name: str, module: str, extra: str | None) -> "Target":
+def _imported(name: str, module: str, extra: str | None) -> Target:
     try:
         target: Target = import_module(f"{__name__}.{module}").TARGETS[name]
     except ModuleNotFoundError:

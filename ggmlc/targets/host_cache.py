@@ -49,7 +49,7 @@ class HostCacheSession(Session):
         self._recurrent = {entry.input: allocate(entry.input, (1, *entry.shape)) for entry in layout.recurrent}
         self._filled = 0
 
-    def runner(self) -> "HostCacheSession":
+    def runner(self) -> HostCacheSession:
         return self
 
     def encoder(self) -> Encoder:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from enum import StrEnum
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
@@ -11,9 +11,6 @@ from ggmlc.ir.node import Op, Result
 from ggmlc.ir.printing import node_names
 from ggmlc.support.errors import UnsupportedModelError
 
-_Op = TypeVar("_Op", bound=Op)
-_Builder = TypeVar("_Builder", bound="Lowering[Any]")
-_Value = TypeVar("_Value")
 _NODES_NAMED = 4  # for each reason
 
 
@@ -24,9 +21,9 @@ class Support(StrEnum):
 
 
 @dataclass(frozen=True)
-class Condition(Generic[_Op]):
+class Condition[Node: Op]:
     text: str  # completes "needs ..."
-    holds: Callable[[_Op], bool]
+    holds: Callable[[Node], bool]
 
 
 NO_SINKS: Condition[ops.Attention] = Condition("no sinks", lambda op: not op.sinks)
@@ -49,35 +46,35 @@ class Entry:
     function: Callable[..., Any] | None = None
 
 
-class Lowering(Generic[_Value]):
+class Lowering[Value]:
     """The base of a target's builder. It maps each op that has been lowered to the target's own value."""
 
     def __init__(self) -> None:
         self.values: dict[Op, Any] = {}  # a tuple of values for an op with several results
 
-    def __getitem__(self, node: Op) -> _Value:
-        value: _Value = self.values[node.source][node.index] if isinstance(node, Result) else self.values[node]
+    def __getitem__(self, node: Op) -> Value:
+        value: Value = self.values[node.source][node.index] if isinstance(node, Result) else self.values[node]
         return value
 
-    def operands(self, node: Op) -> list[_Value]:
+    def operands(self, node: Op) -> list[Value]:
         return [self[operand] for operand in node.operands.values()]
 
 
-class OpTable(Generic[_Builder]):
+class OpTable[Builder: "Lowering[Any]"]:
     """An op may have several entries. The first whose conditions hold applies, so the most general one comes last."""
 
     def __init__(self, target: str) -> None:
         self.target = target
         self.entries: dict[type[Op], list[Entry]] = {}
 
-    def native(
+    def native[Node: Op, Value](
         self,
-        op: type[_Op],
+        op: type[Node],
         vendor_op: str,
-        *conditions: Condition[_Op],
+        *conditions: Condition[Node],
         inputs: tuple[str, ...] | None = None,
         parameters: tuple[str, ...] | None = None,
-    ) -> Callable[[Callable[[_Builder, _Op], _Value]], Callable[[_Builder, _Op], _Value]]:
+    ) -> Callable[[Callable[[Builder, Node], Value]], Callable[[Builder, Node], Value]]:
         """Declares a lowering. The vendor's inputs and parameters are the op's own, unless named."""
         own = [field for field in fields(op) if field.init]
         operands = tuple(
@@ -85,14 +82,16 @@ class OpTable(Generic[_Builder]):
         )
         attributes = tuple(field.name for field in own if field.name not in operands)
 
-        def declare(lower: Callable[[_Builder, _Op], _Value]) -> Callable[[_Builder, _Op], _Value]:
+        def declare(lower: Callable[[Builder, Node], Value]) -> Callable[[Builder, Node], Value]:
             signature = operands if inputs is None else inputs, attributes if parameters is None else parameters
             self._add(op, Entry(Support.NATIVE, vendor_op, *signature, conditions, lower))
             return lower
 
         return declare
 
-    def decomposed(self, op: type[_Op], into: str, rule: Callable[[_Op], Op], *conditions: Condition[_Op]) -> None:
+    def decomposed[Node: Op](
+        self, op: type[Node], into: str, rule: Callable[[Node], Op], *conditions: Condition[Node]
+    ) -> None:
         self._add(op, Entry(Support.DECOMPOSED, into, conditions=conditions, function=rule))
 
     def removed(self, kinds: Iterable[type[Op]], into: str) -> None:
@@ -129,7 +128,7 @@ class OpTable(Generic[_Builder]):
         self._validate(graph, Support.NATIVE, Support.DECOMPOSED)
         return graph
 
-    def lower(self, builder: _Builder, graph: Graph) -> None:
+    def lower(self, builder: Builder, graph: Graph) -> None:
         """Lower a legalized graph, its inputs first. A node that the builder has a value for already is left alone."""
         for node in (*graph.inputs.values(), *graph.nodes):
             if node not in builder.values and not isinstance(node, Result):

@@ -20,7 +20,7 @@ class _NotesOnly(Silent):
 
 
 class _Bar(_NotesOnly):
-    def __init__(self, display: "rich.progress.Progress") -> None:
+    def __init__(self, display: rich.progress.Progress) -> None:
         self._display = display
         self._task = display.add_task("Reading the model", total=None)
 

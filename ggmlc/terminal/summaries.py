@@ -30,7 +30,7 @@ def print_artifact(artifact: Artifact, seconds: float) -> None:
     output.result("Run it ", _COMMANDS[manifest.task].format(argument))
 
 
-def print_verification(report: "Verification") -> None:
+def print_verification(report: Verification) -> None:
     from ggmlc.driver.verify.comparison import PooledComparison
 
     for note in report.notes:
@@ -63,7 +63,7 @@ def print_verification(report: "Verification") -> None:
         output.result("Verdict   ", verdicts[report.verdict])
 
 
-def print_benchmark(report: "Benchmark | PooledBenchmark") -> None:
+def print_benchmark(report: Benchmark | PooledBenchmark) -> None:
     from ggmlc.driver.bench import PooledBenchmark
 
     for note in report.notes:

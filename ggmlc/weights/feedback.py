@@ -33,7 +33,7 @@ class Moments:
     tokens: int
 
     @classmethod
-    def of(cls, batches: Sequence[Floats], order: NDArray[np.intp] | None = None) -> "Moments":
+    def of(cls, batches: Sequence[Floats], order: NDArray[np.intp] | None = None) -> Moments:
         """Each batch is [tokens, columns]."""
         tokens, columns = sum(map(len, batches)), batches[0].shape[1]
         if order is None:
@@ -43,7 +43,7 @@ class Moments:
             blas.ssyrk(1 / tokens, x.take(order, axis=1).T, beta=1.0, c=lower, lower=True, overwrite_c=True)
         return cls(order, lower, tokens)
 
-    def leaning_to(self, subset: Sequence[Floats]) -> "Moments":
+    def leaning_to(self, subset: Sequence[Floats]) -> Moments:
         """The moments of some of the tokens. The fewer they are, the more the moments of all stand in for them."""
         own = Moments.of(subset, self.order)
         trust = np.float32(own.tokens / (own.tokens + len(self.order)))
@@ -70,7 +70,13 @@ class Feedback:
         products = None
         for x, y in samples:
             products = blas.sgemm(
-                1 / self._tokens, x.take(self._order, axis=1).T, y.T, 1.0, products, trans_b=True, overwrite_c=True
+                1 / self._tokens,
+                x.take(self._order, axis=1).T,
+                y.T,
+                beta=1.0,
+                c=products,
+                trans_b=True,
+                overwrite_c=True,
             )
         assert products is not None
         products = blas.strsm(1.0, self._unit, products, lower=True, diag=True, overwrite_b=True)
@@ -81,7 +87,7 @@ class Feedback:
     def rounded(self, weight: Requantized, matrix: Floats) -> tuple[Floats, Floats]:
         """Codes and scales in the weight's form, whose outputs are near those of `matrix`."""
         rows, own_order = len(matrix), np.argsort(self._order)
-        importance = (self._pivots / self._pivots.mean())[own_order]
+        importance = np.asarray(self._pivots / self._pivots.mean(), np.float32)[own_order]
         pieces = np.array_split(matrix, min(rows, matrix.size // _ELEMENTS_IN_CACHE + 1))
         scales = np.concatenate([best_scales(piece, weight.form, importance) for piece in pieces])
         tried = weight.storable(np.concatenate([scales * factor for factor in _TRIED_SCALES]))

@@ -29,7 +29,7 @@ class Weight(ABC):
     def read(self, start: int, stop: int) -> Rows:
         """Safe to call from several threads at once."""
 
-    def plane(self, part: Part) -> "Plane":
+    def plane(self, part: Part) -> Plane:
         """Where the bytes of a part come from. A view that does not change a part returns the plane of its base."""
         return Plane(self, part)
 
@@ -44,7 +44,7 @@ class Weight(ABC):
         return str(self.form)
 
     @property
-    def file_format(self) -> "BlockFormat | None":
+    def file_format(self) -> BlockFormat | None:
         """The type that it has in the GGUF file, or None if it is computed."""
         return None
 
@@ -111,9 +111,7 @@ class StoredWeight(Weight):
         return max(self.columns, self.format.row_size(self.columns))
 
     @classmethod
-    def in_file(
-        cls, name: str, rows: int, columns: int, format: BlockFormat, path: Path, offset: int
-    ) -> "StoredWeight":
+    def in_file(cls, name: str, rows: int, columns: int, format: BlockFormat, path: Path, offset: int) -> StoredWeight:
         row_size = format.row_size(columns)
 
         def blocks(start: int, stop: int) -> Bytes:
@@ -133,7 +131,7 @@ class StoredWeight(Weight):
             raise DamagedModelError(f"The tensor {quoted(self.name)} has {fault}.")
         return rows
 
-    def selected(self, name: str, order: NDArray[np.intp]) -> "StoredWeight":
+    def selected(self, name: str, order: NDArray[np.intp]) -> StoredWeight:
         """Row i is the base's row `order[i]`. Neighbours in `order` should lie close together."""
 
         def blocks(start: int, stop: int) -> Bytes:

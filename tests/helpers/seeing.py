@@ -54,5 +54,10 @@ def errors(name, vectors, logits):
     """From llama.cpp's. Gemma 4's vectors end with the embeddings of its layers, which llama.cpp adds later."""
     assert len(logits) == len(AFTER) and name in CASES
     return tuple(
-        map(cases.relative_error, (sampled(vectors), logits), (recorded(name, "vectors"), recorded(name, "logits")))
+        map(
+            cases.relative_error,
+            (sampled(vectors), logits),
+            (recorded(name, "vectors"), recorded(name, "logits")),
+            strict=True,
+        )
     )

@@ -32,7 +32,7 @@ def picture_fault(model: Model, program: Program, kl_limit: float) -> Fault | No
         (result,) = interpret(graphs[name], feeds).values()
         return result
 
-    colours = Image.fromarray(np.random.RandomState(0).randint(0, 256, (5, 8, 3), np.uint8))
+    colours = Image.fromarray(np.random.default_rng(0).integers(0, 256, (5, 8, 3), np.uint8))
     picture, session = fitted(colours.resize(_SIZE, Image.Resampling.BICUBIC), vision), model.session
     expected, actual = (
         picture_tokens(picture, vision, execute, model.pictures.marker)

@@ -44,13 +44,13 @@ class Record(NamedTuple):
         (folder / RECORD_FILE).write_bytes(msgspec.msgpack.encode(list(map(asdict, self)), enc_hook=np.ndarray.tolist))
 
     @classmethod
-    def of(cls, artifact: Artifact, positions: list[int]) -> "Record":
+    def of(cls, artifact: Artifact, positions: list[int]) -> Record:
         try:
             stored = msgspec.msgpack.decode(artifact.file(RECORD_FILE).read_bytes(), type=tuple[_Stored, _Stored])
             record = cls(*(each.expected() for each in stored))
             if all(_fits(each, positions, artifact.manifest.model.vocabulary) for each in record):
                 return record
-        except (ValueError, msgspec.DecodeError):
+        except ValueError, msgspec.DecodeError:
             pass
         raise DamagedArtifactError(f"{RECORD_FILE} does not fit the artefact.", "Check --source, or compile it anew.")
 

@@ -39,7 +39,7 @@ class Expected:
         chosen = np.where(self.tokens[rows] == np.array(choices)[:, None], logits, logits.min(1, keepdims=True))
         return np.asarray(logits.max(1) - chosen.max(1))
 
-    def abridged(self) -> "Expected":
+    def abridged(self) -> Expected:
         """With only the likeliest tokens, which makes it small enough to store."""
         count = min(_LIKELIEST, self.logits.shape[1])
         kept = np.sort([np.argpartition(row, -count)[-count:].copy() for row in self.logits])
@@ -97,7 +97,7 @@ def first_divergence(graph: Graph, expected: Expected, sketches: Mapping[str, Ar
 
     def diverges(name: str) -> bool:
         # Token by token, because the first token's huge activations would drown a fault in all the others.
-        return not np.mean(list(map(relative_error, expected.sketches[name], sketches[name]))) <= limit
+        return not np.mean(list(map(relative_error, expected.sketches[name], sketches[name], strict=False))) <= limit
 
     if not sketches:
         return None

@@ -152,7 +152,7 @@ def _recorded(artifact: Artifact, recorded: Source, flag: str, notes: list[str])
         file = open_model(source_path(recorded, artifact.path))
         if file.identity() == recorded.identity:
             return file
-    except (GgmlcError, OSError, ValueError):
+    except GgmlcError, OSError, ValueError:
         pass
     notes.append(f"{quoted(recorded.name)} has moved or changed, so only the files were checked. Give it with {flag}.")
     return None

@@ -1,12 +1,12 @@
 """MindIR's protobuf messages, as far as a bundle needs them, and its encodings of types and values."""
 
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-Proto: TypeAlias = Any  # a message of the schema below
-Value: TypeAlias = str | int | float | list["Value"] | None
+type Proto = Any  # a message of the schema below
+type Value = str | int | float | list["Value"] | None
 
 _SCHEMA = {
     "Model": "1 ir_version string, 2 producer_name string, 5 model_version string, 6 doc_string string, "

@@ -156,7 +156,7 @@ class _Reader:
                 for _ in range(left):
                     end += 8 + length_at(data, end)[0]
                     note(end)
-            except (struct.error, OverflowError):
+            except struct.error, OverflowError:
                 self.load(end + 8)
         edges = (np.frombuffer(bounds, np.uint64) - np.uint64(start)).astype(np.int32)
         return Strings(bytes(self.take(end - start)), edges[:-1] + 8, edges[1:])

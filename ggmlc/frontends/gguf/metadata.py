@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from ggmlc.support.errors import DamagedModelError, quoted
 from ggmlc.support.strings import Strings
 
-Value: TypeAlias = bool | int | float | str | Strings | NDArray[Any]
-_T = TypeVar("_T")
+type Value = bool | int | float | str | Strings | NDArray[Any]
 
 MAX_SIZE = 1 << 24
 
@@ -24,7 +23,7 @@ class Metadata:
         self.prefix = prefix
         self._read: set[str] = set()
 
-    def under(self, prefix: str) -> "Metadata":
+    def under(self, prefix: str) -> Metadata:
         return Metadata(self.values, f"{self.prefix}{prefix}.")
 
     def __contains__(self, key: str) -> bool:
@@ -69,7 +68,7 @@ class Metadata:
     def invalid(self, key: str, expected: str) -> DamagedModelError:
         return DamagedModelError(f"The key {quoted(self.prefix + key)} should be {expected}.")
 
-    def _typed(self, key: str, default: _T | None, kind: type[_T], expected: str) -> _T:
+    def _typed[T](self, key: str, default: T | None, kind: type[T], expected: str) -> T:
         value = self.get(key)
         if value is None:
             if default is None:

@@ -100,7 +100,7 @@ def _read(store: Path, manifest: Path, name: str) -> tuple[Path, Bundle, Path | 
         renderer = msgspec.json.decode(text(config), type=_Config).renderer if config and config.is_file() else ""
         parameters = msgspec.json.decode(last_text("params") or "{}", type=_Parameters)
         system, template = last_text("system"), last_text("template")
-    except (ValueError, RecursionError, msgspec.DecodeError):
+    except ValueError, RecursionError, msgspec.DecodeError:
         raise damaged from None
     if not (models := blobs("model")):
         raise GgmlcError(

@@ -21,7 +21,7 @@ class Config(Struct, frozen=True):
     skipped_layers: range  # they predict further tokens for speculative decoding, and do not affect the answer
 
     @classmethod
-    def read(cls, architecture: str, task: Task, causal: bool, keys: Metadata) -> "Config":
+    def read(cls, architecture: str, task: Task, causal: bool, keys: Metadata) -> Config:
         width, blocks = keys.size("embedding_length"), keys.size("block_count", most=MAX_LAYERS)
         layers = blocks - keys.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
         experts = keys.size("expert_count", 0, least=0)

@@ -54,7 +54,7 @@ class Projection:
             y = ops.Add(y, multiply(scaled(multiply(x, low_rank.down), low_rank.scale), low_rank.up))
         return ops.Add(y, vector(self.bias)) if self.bias else y
 
-    def outputs(self, label: str, order: NDArray[np.intp]) -> "Projection":
+    def outputs(self, label: str, order: NDArray[np.intp]) -> Projection:
         """The projection that gives only these outputs, in this order."""
         rows = (np.arange(self.experts)[:, None] * (self.weight.rows // self.experts) + order).ravel()
 
@@ -69,7 +69,7 @@ class Projection:
             correction=self.correction and replace(self.correction, up=select(self.correction.up)),
         )
 
-    def split(self, **sizes: int) -> list["Projection"]:
+    def split(self, **sizes: int) -> list[Projection]:
         """The projections that were fused into this one."""
         ends = np.cumsum(list(sizes.values()))
         return [self.outputs(label, np.arange(end - sizes[label], end)) for label, end in zip(sizes, ends, strict=True)]

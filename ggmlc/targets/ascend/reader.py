@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
@@ -14,7 +14,6 @@ from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.ascend import bundle as names
 from ggmlc.targets.ascend.bundle import Bundle, DynamicCache, RefData, Tensor
 
-_T = TypeVar("_T")
 MAX_RANK = 16
 # These only arrange values or order effects.
 _NOT_COMPUTING = {"Constant", "TupleGetItem", "MakeTuple", "MakeList", "Return", "Depend", "Load", "UpdateState"}
@@ -114,7 +113,7 @@ def _pairs(items: Value, value_type: Any, fault: str) -> dict[str, Any]:
     return dict(_converted([flat[i : i + 2] for i in range(0, len(flat), 2)], list[tuple[str, value_type]], fault))
 
 
-def _converted(value: object, expected: type[_T], fault: str) -> _T:
+def _converted[T](value: object, expected: type[T], fault: str) -> T:
     try:
         return msgspec.convert(value, expected)
     except msgspec.ValidationError:

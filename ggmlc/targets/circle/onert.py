@@ -6,6 +6,7 @@ The wheel's Python API cannot choose a signature, and garbles an output that ano
 import ctypes
 import mmap
 import os
+import sysconfig
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,10 +17,17 @@ import numpy as np
 from ggmlc.formats.circle.schema import Operator, Type, circle
 from ggmlc.ir.node import Array
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
-from ggmlc.support.extras import install_command
+from ggmlc.support.extras import installer
 
 _ELEMENTS: dict[int, tuple[type, int]] = {Type.FLOAT32: (np.float32, 0), Type.INT32: (np.int32, 1)}  # with NNFW_TYPE
+_VERSION = "0.2.0.dev250922"  # 0.1.0 crashes without AVX-512
 _BACKENDS = b"ggml;cpu"  # onert skips a name that it lacks. Its later versions move the block kernels to `ggml`.
+
+
+def install_command() -> str:
+    """onert has no wheel for a Python after 3.12. That one will do, because its C library does not need Python."""
+    folder = sysconfig.get_path("platlib")
+    return f'{installer()} --python-version 3.12 --no-deps --target "{folder}" onert=={_VERSION}'
 
 
 def library_path() -> Path:
@@ -27,7 +35,7 @@ def library_path() -> Path:
     if spec is None or spec.origin is None:
         raise GgmlcError(
             "Running a Circle model needs the package onert, which is not installed.",
-            f"It needs Linux, and Python 3.11 or 3.12. There, run: {install_command('circle')}",
+            f"It needs Linux. There, run: {install_command()}",
         )
     return Path(spec.origin).parent / "native" / "libonert.so"
 

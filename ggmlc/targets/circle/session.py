@@ -12,8 +12,7 @@ from ggmlc.artifact.manifest import MANIFEST
 from ggmlc.ir.node import Array
 from ggmlc.support.child import Child, log_ending
 from ggmlc.support.errors import DamagedArtifactError
-from ggmlc.support.extras import install_command
-from ggmlc.targets.circle.onert import OnertModel, library_path
+from ggmlc.targets.circle.onert import OnertModel, install_command, library_path
 from ggmlc.targets.host_cache import HostCacheSession
 from ggmlc.targets.session import Encoder, Session
 
@@ -35,12 +34,12 @@ class CircleSession(Session):
         self._child = Child(
             "onert",
             partial(_open, artifact),
-            next_step=f"Install the tested version with {install_command('circle')}, and compile the model anew.",
+            next_step=f"Install the tested version with {install_command()}, and compile the model anew.",
             explain=partial(log_ending, lines=1),  # onert returns a bare status, and prints what went wrong
             environment={name: os.environ.get(name, value) for name, value in defaults.items()},
         )
 
-    def runner(self) -> "CircleSession":
+    def runner(self) -> CircleSession:
         return self
 
     def encoder(self) -> Encoder:

@@ -48,7 +48,7 @@ def read_estimate(blob: Path, prompt_tokens: int, chunk: int) -> Estimate | None
     try:
         with blob.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             called = [program for records in _stages(data) for program in _called(records)]
-    except (struct.error, LookupError, ValueError, OverflowError):
+    except struct.error, LookupError, ValueError, OverflowError:
         return None
     # The pipeline builds the decode stage for several lengths of the KV cache. The longest is the slowest.
     longest = max((program.slots for program in called), default=0)

@@ -102,7 +102,7 @@ def survey() -> Machine:
         return child.call(_Plugin.survey)
 
 
-def _openvino() -> Child["_Plugin"]:
+def _openvino() -> Child[_Plugin]:
     def first_failure(log: list[str]) -> str:
         return log_ending([line.partition(" failed : ")[2] for line in log if " failed : " in line][:1])
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
 
 import msgspec
 
@@ -14,7 +13,7 @@ from ggmlc.support.json_files import write_json
 from ggmlc.targets.npu.partitioning import DEFAULT_REPEATS, can_be_partitioned, least_repeats
 from ggmlc.targets.openvino.serving import save_server_graph
 
-Properties: TypeAlias = Mapping[str, str]
+type Properties = Mapping[str, str]
 
 CONFIG_FILE = "npu_config.json"
 _ALIGNMENT = 64  # the pipeline rounds its lengths up to this

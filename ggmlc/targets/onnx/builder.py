@@ -77,7 +77,7 @@ class Models:
     planes: Mapping[str, Plane]  # by the name of the initializer
 
     @classmethod
-    def build(cls, graphs: Mapping[str, Graph], table: OpTable[Builder], opset: int) -> "Models":
+    def build(cls, graphs: Mapping[str, Graph], table: OpTable[Builder], opset: int) -> Models:
         stored: Stored = {}
         models = {name: _model(name, graph, Builder(stored), table, opset) for name, graph in graphs.items()}
         return cls(models, dict(stored.values()))

@@ -15,7 +15,7 @@ class Traits(msgspec.Struct, frozen=True):
     skips_prompt_logits: bool
 
     @classmethod
-    def of_graph(cls, legal: Graph) -> "Traits":
+    def of_graph(cls, legal: Graph) -> Traits:
         kinds = set(map(type, legal.nodes))
         return cls(ops.Attention in kinds and Unpaged not in kinds, head_is_found(legal))
 

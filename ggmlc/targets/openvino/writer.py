@@ -48,7 +48,7 @@ class Networks:
     data: Mapping[str, DataFile]  # by file name
 
     @classmethod
-    def build(cls, program: Program, table: OpTable[Builder], *, stateful: bool) -> "Networks":
+    def build(cls, program: Program, table: OpTable[Builder], *, stateful: bool) -> Networks:
         """A stateful network keeps its state in variables. Otherwise the state is inputs and outputs."""
         data, builders = defaultdict[str, DataFile](DataFile), {}
         for name, graph in program.graphs.items():

@@ -6,7 +6,7 @@ import pytest
 import ggmlc
 from tests.helpers.cases import STEPS, TOKENS
 
-needs_onert = pytest.mark.skipif(not find_spec("onert"), reason="needs onert, from the circle extra on Linux")
+needs_onert = pytest.mark.skipif(not find_spec("onert"), reason="needs .ci/install-onert")
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 

@@ -24,7 +24,7 @@ def altered(artifact, **fields):
 def test_compiling_needs_no_runtime_and_loading_says_what_to_install(compiled, monkeypatch):
     monkeypatch.setitem(sys.modules, "onert", None)
     artifact = compiled("llama")
-    with pytest.raises(GgmlcError, match=r'onert.*pip install .*"circle-schema>='):
+    with pytest.raises(GgmlcError, match=r"onert.*pip install .* onert=="):
         ggmlc.load(artifact)
 
 

@@ -141,7 +141,10 @@ def test_the_fast_defaults_hold_at_far_positions(exported, name):
     request = ov.Core().compile_model(exported(name) / "openvino_model.xml", "CPU").create_infer_request()
     feeds = [np.array([cases.TOKENS]), np.ones((1, 24), int), 3000 + np.arange(24)[None], np.zeros(1, np.int32)]
     # The median, because rounding may tip a router's near tie at some position.
-    assert np.median(list(map(cases.relative_error, request.infer(feeds)["logits"][0], cases.recorded(name)))) < 0.06
+    assert (
+        np.median(list(map(cases.relative_error, request.infer(feeds)["logits"][0], cases.recorded(name), strict=True)))
+        < 0.06
+    )
 
 
 def test_a_weightless_cache_is_reused_only_for_the_same_weights(case_file, tmp_path, monkeypatch):

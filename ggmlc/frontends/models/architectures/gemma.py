@@ -86,7 +86,7 @@ def gemma4(config: Config) -> Decoder:
         )
 
     return Decoder(
-        list(map(layer, windows, _cache_owners(config, windows))),
+        list(map(layer, windows, _cache_owners(config, windows), strict=True)),
         embedding_scale=math.sqrt(config.width),
         for_layers=LayerEmbedding(embedding_width).looked_up if embedding_width else None,
         logit_cap=config.keys.number("final_logit_softcapping", 30.0) or None,

@@ -31,11 +31,11 @@ def lfm3(config: Config) -> Decoder:
     def norm_after(tensor: str) -> Block:
         return IfPresent(f"{tensor}.weight", RmsNorm(tensor))
 
-    mixers = map(mixer, without_attention(config), sliding_windows(config, period=None))
+    mixers = map(mixer, without_attention(config), sliding_windows(config, period=None), strict=True)
     return Decoder([sandwich(each, FeedForward(), norm_after) for each in mixers])
 
 
 def _second_generation(config: Config, window: int | None, blocks: list[Block]) -> Decoder:
     attention = Attention(Rotary(), window, QKNorm.PER_HEAD)
     mixers = [short_convolution if recurrent else attention for recurrent in without_attention(config)]
-    return Decoder(list(map(pre_norm, mixers, blocks)), final_norm=RmsNorm("token_embd_norm"))
+    return Decoder(list(map(pre_norm, mixers, blocks, strict=True)), final_norm=RmsNorm("token_embd_norm"))

@@ -36,4 +36,6 @@ def nemotron_h(config: Config) -> Decoder:
         mixer = block.mamba2 if recurrent else Attention(rotary=None)
         return Residual(RmsNorm("attn_norm"), feed_forward if hidden else mixer)
 
-    return Decoder(list(map(layer, config.per_layer("feed_forward_length", least=0), without_attention(config))))
+    return Decoder(
+        list(map(layer, config.per_layer("feed_forward_length", least=0), without_attention(config), strict=True))
+    )

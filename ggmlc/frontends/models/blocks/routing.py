@@ -50,7 +50,7 @@ class Router(Struct, frozen=True):
     scores: Block = linear_scores
 
     @classmethod
-    def from_keys(cls, keys: Metadata, default: Scoring | None = None) -> "Router":
+    def from_keys(cls, keys: Metadata, default: Scoring | None = None) -> Router:
         scale = keys.number("expert_weights_scale", 0.0) or 1.0
         return cls(scoring(keys, default), keys.flag("expert_weights_norm", False), scale)
 

@@ -81,7 +81,8 @@ def test_dropping_any_setting_of_a_block_shows(case_file, monkeypatch, architect
         monkeypatch.setitem(ARCHITECTURES, architecture, reset)
         return any(is_noticed(case_file(name), name) for name in names)
 
-    assert [each for each in settings if each[1] not in ("stream_divisor", "unused_tensors") and not shows(each)] == []
+    exempt = ("stream_divisor", "unused_tensors", "for_layers")  # no layer can be traced without the last
+    assert [each for each in settings if each[1] not in exempt and not shows(each)] == []
 
 
 @pytest.mark.parametrize("name", cases.ADAPTERS)

@@ -31,13 +31,14 @@ COMPRESSED_WEIGHTS = {
 UNCUT = {"NPUW_ONLINE_PIPELINE": "NONE"}
 _REPEATS = "NPUW_ONLINE_KEEP_BLOCKS"
 _WHOLE_ATTENTION = {"NPUW_LLM_OPTIMIZE_V_TENSORS": "NO"}
+CONTINUOUS_PREFILL = "NPUW_LLM_ENABLE_CONTINUOUS_PREFILL"  # a compiled model reports whether it can
 _FASTER = {
     # Our choice of partitioning applies to every stage. It would split the output layer into programs that pass its
     # whole matrix to one another.
     "++NPUW_LLM_SHARED_HEAD_CONFIG": "{NPUW_ONLINE_PIPELINE:NONE}",
     # The caller says how much of the last text to keep. The pipeline's prefix cache would decide that by a weak hash,
     # under which a crafted prompt can stand in for another request's.
-    "NPUW_LLM_ENABLE_CONTINUOUS_PREFILL": "YES",
+    CONTINUOUS_PREFILL: "YES",
 }
 _NO_HOST_GATHER = {"NPUW_HOST_GATHER": "NO"}
 # For the CPU in the NPU's place, where looking embeddings up on the host crashes.

@@ -15,7 +15,7 @@ from ggmlc.support.openvino_library import ov
 from ggmlc.targets.feeds import Execute, Feeds
 from ggmlc.targets.npu import machine
 from ggmlc.targets.npu.blobs import CachedBlob, Details, model_files, own_blob
-from ggmlc.targets.npu.pipeline import ON_CPU, read_properties, text_length
+from ggmlc.targets.npu.pipeline import CONTINUOUS_PREFILL, ON_CPU, read_properties, text_length
 from ggmlc.targets.openvino import session
 from ggmlc.targets.openvino.encoding import BatchEncoder
 from ggmlc.targets.openvino.session import (
@@ -46,7 +46,7 @@ class _PipelineRunner(OpenVinoRunner):
 
     def __init__(self, compiled: Any, device: str, feeds: Feeds) -> None:
         super().__init__(compiled, device, feeds=feeds)
-        self._continues = compiled.get_property("NPUW_LLM_CONTINUOUS_PREFILL_SUPPORTED")
+        self._continues = compiled.get_property(CONTINUOUS_PREFILL)
         positions = self._inputs[POSITIONS].get_partial_shape()
         self._isolates = len(positions) == 2 or positions[0] == ROWS_WITH_INDEX
 

@@ -18,6 +18,7 @@ from tests.helpers import cases
 from tests.helpers.artefacts import zero_scales
 from tests.helpers.extras import skip_without
 from tests.helpers.graphs import traced
+from tests.helpers.marks import slow, slow_except
 from tests.helpers.smollm2 import PROSE, kl
 from tests.helpers.tiny import Tensor, Type
 
@@ -51,7 +52,7 @@ def test_each_target_gets_its_own_layout(case_file, target, options, forms):
     assert {row.form for row in report.target.weights} == set(forms.split(", "))
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "mixtral", "qwen35", "lora-mixtral"])
+@pytest.mark.parametrize("name", slow_except(["llama", "gemma3", "mixtral", "qwen35", "lora-mixtral"], ["llama"]))
 def test_calibration_beats_plain_rounding_on_another_text(lossy, case_file, case_lora, tmp_path, name):
     exact = ggmlc.load(ggmlc.export_ir(case_file(name), tmp_path / "exact", lora=case_lora(name)))
     tokens = exact.tokenizer.encode(PROSE)[:256]
@@ -180,7 +181,9 @@ def two_files(tmp_path):
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": "int8"}, {"weights": "int8", "calibration": "none"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, slow({"weights": "int8"}), slow({"weights": "int8", "calibration": "none"})], ids=str
+)
 def test_a_more_precise_file_is_a_common_reference(two_files, tmp_path, options):
     precise, coarse = two_files
     artifact = ggmlc.export_ir(coarse, tmp_path / "out", **options)
@@ -195,7 +198,7 @@ def test_a_more_precise_file_is_a_common_reference(two_files, tmp_path, options)
     assert ggmlc.verify(artifact, other.write(tmp_path / "other.gguf")).verdict == "mismatch"
 
 
-@pytest.mark.parametrize(("target", "bos"), [("cpu", False), ("cpu", True), ("npu", False)])
+@pytest.mark.parametrize(("target", "bos"), [slow("cpu", False), ("cpu", True), slow("npu", False)])
 def test_verify_measures_a_text_of_any_length_in_windows(cli, two_files, tmp_path, target, bos):
     model = cases.LLAMA.with_general({"tokenizer.ggml.add_bos_token": bos}).write(tmp_path / "model.gguf")
     artifact = ggmlc.compile(model, target, tmp_path / "out", weights="int4", calibration="none", context=64)

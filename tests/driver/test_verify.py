@@ -14,6 +14,7 @@ from ggmlc.targets.host_cache import HostCacheSession
 from ggmlc.targets.openvino.session import OpenVinoRunner
 from tests.helpers import cases
 from tests.helpers.extras import skip_without
+from tests.helpers.marks import slow, slow_except
 from tests.helpers.tiny import MERGES
 from tests.passes.test_float16 import loud
 
@@ -90,13 +91,13 @@ def test_a_lossy_artefact_is_judged_as_lossy(case_file, tmp_path, mode, forms, m
     assert ggmlc.verify(artifact, case_file("Q4_0")).verdict == "mismatch"
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "qwen2moe", "gemma4", "gemma4-moe", "olmo2"])
+@pytest.mark.parametrize("name", slow_except(["gpt-oss", "qwen2moe", "gemma4", "gemma4-moe", "olmo2"], ["gpt-oss"]))
 def test_every_kind_of_layer_can_be_requantised(case_file, tmp_path, name):
     assert ggmlc.verify(ggmlc.export_ir(case_file(name), tmp_path / "out", weights="int4")).verdict == "lossy"
 
 
 @pytest.mark.parametrize("calibration", [None, "none"])
-@pytest.mark.parametrize("mode", ["int8", "int4"])
+@pytest.mark.parametrize("mode", slow_except(["int8", "int4"], ["int4"]))
 def test_a_lossy_artefact_may_lose_no_more_than_its_weights_explain(tmp_path, mode, calibration):
     """The fault adds less than the loss of a real model in that mode, so no blanket limit would show it."""
     artifact = ggmlc.export_ir(
@@ -111,7 +112,7 @@ def test_a_lossy_artefact_may_lose_no_more_than_its_weights_explain(tmp_path, mo
 
 @pytest.mark.parametrize(
     ("target", "compiled", "true"),
-    [("cpu", 64, 128), ("cpu", 256, 128), ("npu", 64, 128), ("ascend", 64, 128), ("circle", 100, 128)],
+    [("cpu", 64, 128), slow("cpu", 256, 128), slow("npu", 64, 128), slow("ascend", 64, 128), slow("circle", 100, 128)],
 )
 def test_a_wrong_window_shows(tmp_path, target, compiled, true):
     skip_without(target)
@@ -141,7 +142,7 @@ def test_a_request_that_sees_the_one_before_it_shows(folder, monkeypatch):
 
 
 def test_a_leak_in_genais_prefix_cache_shows(case_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("ggmlc.targets.openvino.target.forbid_paging_if_recurrent", lambda graph: graph)
+    monkeypatch.setattr("ggmlc.targets.openvino.target.forbid_paging_where_wrong", lambda graph: graph)
     report = ggmlc.verify(ggmlc.compile(case_file("qwen35"), "cpu", tmp_path / "out"))
     assert (report.verdict, report.divergence) == ("mismatch", "OpenVINO GenAI's pipeline")
 

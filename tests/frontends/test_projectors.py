@@ -10,6 +10,7 @@ import ggmlc
 from ggmlc.ir import ops
 from ggmlc.support.errors import GgmlcError
 from tests.helpers import cases, encoders
+from tests.helpers.marks import slow_except
 from tests.helpers.projectors import CASES, Case
 from tests.helpers.seeing import errors, interpreted, program_of
 from tests.helpers.tiny import Tensor, decoder
@@ -24,7 +25,9 @@ def feature_of(tensor):
     return re.sub(r"blk\.\d+", "blk", tensor)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4-unified", "qwen2.5-vl", "qwen3-vl", "llava"])
+@pytest.mark.parametrize(
+    "name", slow_except(["gemma3", "gemma4", "gemma4-unified", "qwen2.5-vl", "qwen3-vl", "llava"], ["llava"])
+)
 def test_dropping_any_tensor_shows(name, tmp_path):
     """A bias of the keys shifts all of a query's scores alike, unless they are rotated."""
     case, unnoticed = CASES[name], []

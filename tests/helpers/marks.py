@@ -6,5 +6,9 @@ import pytest
 VARIED = ("llama", "gemma2", "gemma4", "gpt-oss", "qwen35", "deepseek2", "falcon-h1", "gpt2")
 
 
+def slow(*arguments):
+    return pytest.param(*arguments, marks=pytest.mark.slow)
+
+
 def slow_except(names, quick=VARIED):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
+    return [pytest.param(name) if name in quick else slow(name) for name in names]

@@ -12,6 +12,7 @@ from ggmlc.targets.session import Sampling
 from tests.helpers import cases
 from tests.helpers.extras import skip_without
 from tests.helpers.graphs import after, interpreted, traced
+from tests.helpers.marks import slow_except
 from tests.helpers.tiny import VOCABULARY, Tensor, decoder
 
 OPTIONS = {"npu": {}, "gpu": {}, "ascend": {}, "qnn": {"soc": "SM8650", "prefill_chunk": 8}}
@@ -39,7 +40,7 @@ def test_a_smaller_stream_gives_llama_cpps_logits(case_file, case_lora, name):
     assert cases.relative_error(interpreted(shrunk), cases.recorded(name)) < cases.TOLERANCE
 
 
-@pytest.mark.parametrize("target", ["npu", "gpu", "ascend", pytest.param("qnn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", slow_except(["npu", "gpu", "ascend", "qnn"], ["npu"]))
 def test_a_stream_past_float16_is_made_to_fit(tmp_path, target):
     skip_without(target)
     path = loud(tmp_path / "model.gguf")
@@ -64,7 +65,7 @@ def test_gemma3s_far_larger_stream_fits_too(tmp_path):
     assert ggmlc.verify(ggmlc.compile(path, "gpu", tmp_path / "out")).verdict == "match"
 
 
-@pytest.mark.parametrize("target", ["npu", "gpu", "ascend"])
+@pytest.mark.parametrize("target", slow_except(["npu", "gpu", "ascend"], ["gpu"]))
 def test_verify_refuses_a_stream_that_cannot_fit(tmp_path, target):
     skip_without(target)
     path = loud(tmp_path / "model.gguf", 100)

@@ -46,7 +46,9 @@ def on_targets():
     for target in ("cpu", "gpu", "npu", "openvino", "ascend", "onnx", "circle", "qnn"):
         for name in [*encoders.MAIN_CASES, "bert-Q8_0"]:
             quick = target == "cpu" or name in ("modern-bert-ranker", "qwen3-embedding")
-            marks = [slow] * (not quick or target in ("qnn", "onnx")) + [needs_onert] * (target == "circle")
+            marks = [slow] * (not quick or target in ("qnn", "onnx", "gpu", "openvino")) + [needs_onert] * (
+                target == "circle"
+            )
             yield pytest.param(name, target, marks=marks)
 
 

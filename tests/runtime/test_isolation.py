@@ -9,6 +9,7 @@ import pytest
 import ggmlc
 from ggmlc.support.openvino_library import genai, ov
 from tests.helpers.extras import skip_without
+from tests.helpers.marks import slow_except
 from tests.helpers.tiny import seeded
 from tests.targets.npu.helpers import read_config
 
@@ -18,7 +19,7 @@ STATIC = {"context": 128, "prefill_chunk": 16}
 TARGETS = {"cpu": {}, "gpu": {}, "npu": STATIC, "ascend": STATIC, "circle": STATIC, "qnn": STATIC | {"soc": "SM8650"}}
 EXPORTS = {"stateless": {"stateless": True}, "static": STATIC}
 WITHOUT_RECURRENCE = ("ascend", "circle", "qnn")
-QUICK = {("qwen35", "cpu"), ("llama", "gpu"), ("llama", "npu"), ("llama", "ascend")}
+QUICK = {("qwen35", "cpu"), ("llama", "ascend")}
 NEAR_TIE = 0.05  # a cached token and a fresh one go through other kernels, which round otherwise
 
 
@@ -111,7 +112,7 @@ def test_so_does_each_request_to_genai_with_no_options(case_file, tmp_path, name
         assert_same_answer(judge, prompt, picked(pipeline, ids, count), picked(plain_pipeline(artifact), ids, count))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+@pytest.mark.parametrize("name", slow_except(["gemma3", "qwen35"], ["qwen35"]))
 def test_another_requests_secret_does_not_even_tip_a_near_tie(case_file, tmp_path, name):
     """With an 8-bit KV cache, a secret changed one answer in thirty."""
     artifact, random = build(case_file(name), "cpu", tmp_path / "out"), seeded("secrets")

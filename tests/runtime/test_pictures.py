@@ -91,7 +91,7 @@ def test_genai_gives_the_same_answer_request_after_request(model, pair):
 
 
 @pytest.mark.parametrize(
-    "pair", slow_except(["qwen3.5 cpu", "qwen2.5-vl npu", "gemma3 npu", "llava npu"], ["qwen2.5-vl npu"])
+    "pair", slow_except(["qwen3.5 cpu", "qwen3.5 npu", "qwen2.5-vl npu", "gemma3 npu", "llava npu"], ["qwen2.5-vl npu"])
 )
 def test_no_request_sees_another_or_its_picture(model, pair):
     used = model(*pair.split())

@@ -11,7 +11,7 @@ from tests.helpers.tiny import VOCABULARY, Type
 ALLOWED = [65, 66, 67]
 
 
-@pytest.mark.parametrize("target", slow_except(DEVICE_NAMES, ["cpu", "npu", "ascend", "circle"]))
+@pytest.mark.parametrize("target", slow_except(DEVICE_NAMES, ["cpu"]))
 def test_suppressed_tokens_are_never_chosen_and_the_others_keep_their_logits(tmp_path, target):
     skip_without(target)
     plain = cases.ARCHITECTURES["gemma4"].quantized(Type.F16)

@@ -64,8 +64,8 @@ def verify(
         raise GgmlcError("--max-kl applies only to a model that generates text.", "Leave it out.")
     notes = [defect.text for defect in manifest.defects if not defect.fatal]
     faults = [Fault(defect.text, GENAI) for defect in manifest.defects if defect.fatal]
-    adapter = _companion(artifact, manifest.lora, lora, "--lora", "adapter", notes)
-    projector = _companion(artifact, manifest.mmproj, mmproj, "--mmproj", "projector", notes)
+    adapter = _companion(artifact, manifest.lora, lora, "--lora", "an adapter", notes)
+    projector = _companion(artifact, manifest.mmproj, mmproj, "--mmproj", "a projector", notes)
     file = _given(source, manifest.source, notes) if source else _recorded(artifact, manifest.source, "--source", notes)
     comparison = None
     verdict: Verdict = "intact"
@@ -131,10 +131,10 @@ def _companion(
         return _recorded(artifact, recorded, flag, notes) if recorded else None
     file = open_file(given)
     if recorded is None:
-        raise GgmlcError(f"The artefact was compiled with no {what}.", f"Leave out {flag}, or compile it with {flag}.")
+        raise GgmlcError(f"The artefact was compiled without {what}.", f"Leave out {flag}, or compile it with {flag}.")
     if file.identity() != recorded.identity:
         raise GgmlcError(
-            f"{file.name} is not the {what} that the artefact was compiled with.",
+            f"{file.name} is not the {what.split()[-1]} that the artefact was compiled with.",
             f"Give {quoted(recorded.name)} as {flag}.",
         )
     return file

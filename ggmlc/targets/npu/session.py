@@ -9,7 +9,6 @@ import numpy as np
 from ggmlc.artifact.folder import Artifact
 from ggmlc.ir.graph import POSITIONS
 from ggmlc.ir.node import Array
-from ggmlc.ir.vision import ROWS_WITH_INDEX
 from ggmlc.support.errors import GgmlcError, OutOfMemoryError
 from ggmlc.support.openvino_library import ov
 from ggmlc.targets.feeds import Execute, Feeds
@@ -47,8 +46,7 @@ class _PipelineRunner(OpenVinoRunner):
     def __init__(self, compiled: Any, device: str, feeds: Feeds) -> None:
         super().__init__(compiled, device, feeds=feeds)
         self._continues = compiled.get_property(CONTINUOUS_PREFILL)
-        positions = self._inputs[POSITIONS].get_partial_shape()
-        self._isolates = len(positions) == 2 or positions[0] == ROWS_WITH_INDEX
+        self._has_axes = len(self._inputs[POSITIONS].get_partial_shape()) > 2
 
     def rewind(self, length: int) -> int:
         """NPUW keeps only the whole prefill chunks that fit within `length`."""
@@ -60,9 +58,8 @@ class _PipelineRunner(OpenVinoRunner):
         return len(self._text)
 
     def feed(self, tokens: Sequence[int]) -> Array:
-        if len(tokens) == 1 and not (self._text or self._isolates):  # only a prompt of several tokens clears the mask
-            super().feed([0, 0])
-            super().rewind(0)
+        if len(tokens) == 1 and self._has_axes and not self._text:  # NPUW would take it for the last text's next token
+            self.request = self.request.get_compiled_model().create_infer_request()
         return super().feed(tokens)[-1:]
 
 

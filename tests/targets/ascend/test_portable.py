@@ -10,12 +10,13 @@ from ggmlc.formats.onnx import external_tensors, read_model
 from ggmlc.support.errors import DamagedArtifactError, UnsupportedModelError
 from ggmlc.targets.ascend.reader import read_bundle
 from ggmlc.targets.onnx.library import ort
-from tests.helpers.cases import DENSE, STEPS, TOKENS
+from tests.helpers.cases import STEPS, TOKENS
+from tests.helpers.marks import VARIED
 from tests.helpers.smollm2 import PROSE, kl
 from tests.targets.onnx.helpers import REFUSED, excess_error, reseal, supported
 
 
-@pytest.mark.parametrize("name", supported(*DENSE, "mixed", "lora-llama"))
+@pytest.mark.parametrize("name", supported(*VARIED, "mixed", "lora-llama"))
 def test_a_dense_model_matches_llama_cpp(case_file, case_lora, tmp_path, name):
     artifact = ggmlc.compile(case_file(name), "ascend", tmp_path / "out", lora=case_lora(name), prefill_chunk=8)
     assert excess_error(ggmlc.load(artifact).logits(TOKENS, steps=STEPS), name, case_file(name), case_lora(name)) < 1.5

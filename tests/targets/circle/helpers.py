@@ -1,4 +1,3 @@
-from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -7,7 +6,6 @@ import ggmlc
 from tests.helpers.cases import STEPS, TOKENS
 
 needs_onert = pytest.mark.skipif(not find_spec("onert"), reason="needs .ci/install-onert")
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def logits(artifact):

@@ -11,9 +11,10 @@ from ggmlc.ir import ops
 from ggmlc.targets.circle import target
 from tests.helpers.cases import COLUMNS, DENSE, LLAMA, TOKENS, TOLERANCE, TYPES, VARIANTS, recorded, relative_error
 from tests.helpers.graphs import interpreted, traced
+from tests.helpers.marks import slow, slow_except
 from tests.helpers.smollm2 import PROSE, kl
 from tests.helpers.tiny import VOCABULARY, Tensor, Type
-from tests.targets.circle.helpers import logits, needs_onert, slow
+from tests.targets.circle.helpers import logits, needs_onert
 
 pytestmark = needs_onert
 
@@ -34,7 +35,7 @@ def with_rounding(node):
     return replace(node, x=Rounded(node.x)) if isinstance(node, ops.Linear) and node.weight.form.group else node
 
 
-@pytest.mark.parametrize("name", [*DENSE, *map(slow, [*DENSE_VARIANTS, *FLOATS, "lora-phi3"])])
+@pytest.mark.parametrize("name", slow_except([*DENSE, *DENSE_VARIANTS, *FLOATS, "lora-phi3"]))
 def test_float_models_match_llama_cpp(compiled, name):
     assert relative_error(logits(compiled(name)), recorded(name)) < TOLERANCE
 

@@ -11,7 +11,7 @@ from ggmlc.support.openvino_library import genai, ov
 from ggmlc.targets.openvino.session import PRECISE_CPU, OpenVinoRunner, read_model
 from tests.helpers import smollm2 as real
 from tests.helpers.cases import CASES, EVERY_CASE, LLAMA, TOKENS, TOLERANCE, recorded, relative_error
-from tests.helpers.marks import VARIED, slow_except
+from tests.helpers.marks import VARIED, slow, slow_except
 from tests.helpers.tiny import VOCABULARY, Tensor, Type, decoder, seeded
 from tests.targets.npu.helpers import deepened, generated, read_config
 
@@ -156,7 +156,10 @@ def test_smollm2(kind, smollm2, tmp_path):
     assert "Paris" in pipeline.generate("What is the capital of France?", max_new_tokens=12)
 
 
-@pytest.mark.parametrize(("name", "layers"), [("llama", 2), ("llama", 8), ("gemma3", 6), ("gemma4", 4), ("qwen35", 4)])
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [("qwen35", 4), *(slow(*each) for each in [("llama", 2), ("llama", 8), ("gemma3", 6), ("gemma4", 4)])],
+)
 def test_in_genai_alone_a_lone_token_sees_nothing_of_the_last_text(compiled, name, layers):
     model = ggmlc.load(artifact := compiled(deepened(name, layers), context=64, prefill_chunk=8))
     pipeline = genai.LLMPipeline(artifact.path, "NPU", NPUW_DEVICES="CPU", **read_config(artifact))

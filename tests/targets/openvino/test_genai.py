@@ -50,7 +50,7 @@ def test_every_other_architecture_under_genais_own_choice_of_backend(exported, n
     assert_continues_a_padded_batch(exported(name))
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "gemma3", "qwen35"])
+@pytest.mark.parametrize("name", slow_except(["Q4_K", "gemma3", "qwen35"], ["gemma3"]))
 @pytest.mark.parametrize("target", ["gpu", "npu"])
 def test_another_devices_folder_on_the_cpu(case_file, tmp_path, target, name):
     folder = ggmlc.compile(case_file(name), target, tmp_path / "out").path
@@ -98,7 +98,7 @@ def test_speculation_without_paging_is_refused_before_loading(exported, name):
             ggmlc.load(exported(model), **options)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "rope-yarn", "mistral3"])
+@pytest.mark.parametrize("name", slow_except(["gemma3", "rope-yarn", "mistral3"], ["gemma3"]))
 def test_a_gpu_artefact_is_right_past_its_context_and_the_trained_one(case_file, exported, tmp_path, name):
     folder = ggmlc.compile(case_file(name), "gpu", tmp_path / "out", context=16).path
     pipeline = genai.LLMPipeline(folder, "CPU", **PRECISE_CPU)

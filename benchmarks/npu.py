@@ -91,10 +91,8 @@ def print_speeds(label, results):
 
 def npu():
     print_header("Llama 3.2 1B's shape", "Weights", *(f"{platform}: token, prompt" for platform in CHOSEN))
-    for kind in ("Q4_0", "Q4_K_M", "Q8_0"):
-        print_speeds(f"{kind}, exact", builds(model("1B", kind, VOCABULARY), **LIMITS))
-    for weights in ("int8", "int4"):
-        print_speeds(f"`{weights}`", builds(model("1B", "Q4_K_M", VOCABULARY), weights=weights, **LIMITS))
+    for weights in ("exact", "int8", "int4"):
+        print_speeds(f"Q4_K_M, `{weights}`", builds(model("1B", "Q4_K_M", VOCABULARY), weights=weights, **LIMITS))
     for group, label in [(-1, "per channel"), (128, "in groups of 128")]:
         print_speeds(f"optimum-intel, int4 {label}", peer_builds(group))
 

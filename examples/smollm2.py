@@ -11,7 +11,8 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+
+from ggmlc.support.hub_library import hub
 
 
 def read_safetensors(path):
@@ -40,7 +41,7 @@ def add_vocabulary(writer, checkpoint):
 
 def write_gguf(path, size="135M", quantisation="Q8_0"):
     name = f"SmolLM2-{size}-Instruct"
-    checkpoint = Path(snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=["*.json", "model.safetensors"]))
+    checkpoint = Path(hub.snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=["*.json", "model.safetensors"]))
     config = json.loads((checkpoint / "config.json").read_bytes())
     head_size = config["hidden_size"] // config["num_attention_heads"]
 

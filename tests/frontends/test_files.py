@@ -100,7 +100,7 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         Thread(target=server.serve_forever, args=[0.01]).start()
         address = f"http://127.0.0.1:{server.server_port}"
-        plain = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        plain = os.environ | {"HF_HUB_ETAG_TIMEOUT": "2000000000"}  # more than its HTTP client can wait
         yield plain | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "NO_PROXY": "*"}, downloads
         server.shutdown()
 

@@ -22,10 +22,10 @@ def converted(repository, kind="f16", *options, repair=None):
     if not (path := LLAMA / f"{repository.split('/')[1]}-{kind}{''.join(options)}.gguf").exists():
         if not _TORCH_PYTHON:
             pytest.skip("needs GGMLC_TORCH_PYTHON, a Python that has torch, transformers and sentencepiece")
-        from huggingface_hub import snapshot_download
+        from ggmlc.support.hub_library import hub
 
         wanted, unwanted = ["*.json", "*.txt", "*.model", "*.jinja", "model.safetensors"], ["onnx/*"]
-        folder = snapshot_download(repository, allow_patterns=wanted, ignore_patterns=unwanted)
+        folder = hub.snapshot_download(repository, allow_patterns=wanted, ignore_patterns=unwanted)
         converter = [_TORCH_PYTHON, LLAMA / "source" / "convert_hf_to_gguf.py"]
         with tempfile.TemporaryDirectory() as scratch:
             if repair:

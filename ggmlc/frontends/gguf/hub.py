@@ -21,12 +21,12 @@ def download(model: str) -> Path:
         raise GgmlcError(
             f"{quoted(model)} names no file.", "Write hf://owner/repo/file.gguf, or hf://owner/repo:Q4_K_M."
         )
-    from huggingface_hub import hf_hub_download
+    from ggmlc.support.hub_library import hub
 
     repository = address["repository"]
     try:
         file = address["file"] or _choose(repository, address["label"])
-        parts = [hf_hub_download(repository, name) for name in part_names(file)]
+        parts = [hub.hf_hub_download(repository, name) for name in part_names(file)]
     except GgmlcError:
         raise
     except Exception as error:  # huggingface_hub raises the errors of whichever HTTP client it uses
@@ -40,12 +40,12 @@ def download(model: str) -> Path:
 
 def projector(model: str) -> str | None:
     """The address of the vision projector in a model's repository, unless it has none or those of several models."""
-    from huggingface_hub import list_repo_files
+    from ggmlc.support.hub_library import hub
 
     address = _ADDRESS.fullmatch(model)
     assert address
     try:
-        files = list_repo_files(repository := address["repository"])
+        files = hub.list_repo_files(repository := address["repository"])
     except Exception:  # as without a connection
         files = _cached_files(repository)
     found = [file for file in files if file.endswith(".gguf") and "mmproj" in PurePosixPath(file).name.lower()]
@@ -54,10 +54,10 @@ def projector(model: str) -> str | None:
 
 
 def _choose(repository: str, label: str | None) -> str:
-    from huggingface_hub import list_repo_files
+    from ggmlc.support.hub_library import hub
 
     try:
-        models = _models(list_repo_files(repository))
+        models = _models(hub.list_repo_files(repository))
     except Exception:  # as without a connection
         if len(cached := _matching(_models(_cached_files(repository)), label)) != 1:
             raise
@@ -73,11 +73,11 @@ def _choose(repository: str, label: str | None) -> str:
 
 
 def _cached_files(repository: str) -> list[str]:
-    from huggingface_hub import CacheNotFound, scan_cache_dir
+    from ggmlc.support.hub_library import hub
 
     try:
-        repositories = scan_cache_dir().repos
-    except CacheNotFound:
+        repositories = hub.scan_cache_dir().repos
+    except hub.CacheNotFound:
         return []
     revisions = (
         each.refs.get("main") for each in repositories if (each.repo_type, each.repo_id) == ("model", repository)

@@ -123,7 +123,8 @@ class _Plugin:
                 device = self._core.get_property("NPU", "DEVICE_ARCHITECTURE")
                 offered = frozenset(self._core.get_property("NPU", "SUPPORTED_PROPERTIES"))
                 tiles = self._core.get_property("NPU", "NPU_MAX_TILES") if "NPU_MAX_TILES" in offered else None
-            cross_compiles = bool(
+            # Without an NPU, OpenVINO 2026.5 compiles a model and then fails to export it.
+            cross_compiles = bool(device or self._version.startswith("2026.4")) and bool(
                 self._core.get_property("NPU", "NPU_COMPILER_VERSION", {"NPU_COMPILER_TYPE": "PLUGIN"})
             )
         return Machine(self._version, device, cross_compiles, offered, tiles)

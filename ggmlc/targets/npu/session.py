@@ -45,7 +45,7 @@ class _PipelineRunner(OpenVinoRunner):
 
     def __init__(self, compiled: Any, device: str, feeds: Feeds) -> None:
         super().__init__(compiled, device, feeds=feeds)
-        self._continues = compiled.get_property(CONTINUOUS_PREFILL)
+        self._continues = _continues_prefill(compiled)
         self._has_axes = len(self._inputs[POSITIONS].get_partial_shape()) > 2
 
     def rewind(self, length: int) -> int:
@@ -61,6 +61,13 @@ class _PipelineRunner(OpenVinoRunner):
         if len(tokens) == 1 and self._has_axes and not self._text:  # NPUW would take it for the last text's next token
             self.request = self.request.get_compiled_model().create_infer_request()
         return super().feed(tokens)[-1:]
+
+
+def _continues_prefill(compiled: Any) -> bool:
+    try:
+        return bool(compiled.get_property("NPUW_LLM_CONTINUOUS_PREFILL_SUPPORTED"))  # OpenVINO 2026.4's name
+    except RuntimeError:
+        return bool(compiled.get_property(CONTINUOUS_PREFILL))
 
 
 class _Pipeline(Session):

@@ -41,7 +41,9 @@ from ggmlc.targets.session import Session
 from ggmlc.weights.weight import Weight
 
 _ALL_EXPERTS = "On the NPU every expert runs for every token. The cpu and gpu targets run only the chosen ones."
-_WHERE_TO_GET = "It comes with the NPU's driver, and with the Windows wheel of openvino, which needs no NPU."
+_WHERE_TO_GET = (
+    "It comes with the NPU's driver. On Windows with Python 3.14, it also comes with ggmlc and needs no NPU."
+)
 # It admits queries, keys and values. By Intel's estimate, slicing a merged gate and up projection slows prefill by 15%.
 _WIDEST_MERGE = 4
 _PLATFORM_CHOICES = f"--platform {'|'.join(costs.PLATFORMS)}"

@@ -21,7 +21,7 @@ class TextNetwork(Network):
         ids = {"bos_token_id": vocabulary.bos, "eos_token_id": vocabulary.eos, "pad_token_id": vocabulary.padding}
         self.runtime_info.update({key: token for key, token in ids.items() if token is not None})
         # Without a version GenAI ignores add_special_tokens and its other options.
-        self.runtime_info["openvino_tokenizers_version"] = "2026.5.1"
+        self.runtime_info["openvino_tokenizers_version"] = "2026.4.1"
 
     def extension(
         self, kind: str, inputs: Sequence[Port], elements: Sequence[str], **attributes: Attribute

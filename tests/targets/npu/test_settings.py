@@ -83,11 +83,11 @@ def test_platform_names(name, platform):
 def test_a_platform_needs_its_compiler(compiled, move_to, tmp_path):
     with pytest.raises(GgmlcError, match="Did you mean lunar-lake"):
         compiled("llama", platform="luner-lake")
-    with pytest.raises(GgmlcError, match=r"not on this machine.*Windows wheel"):
+    with pytest.raises(GgmlcError, match=r"not on this machine.*On Windows"):
         compiled("llama", platform="4000")
     assert not (tmp_path / "out").exists()
     folder = compiled("llama").path
-    with pytest.raises(GgmlcError, match=r"not on this machine.*Windows wheel"):
+    with pytest.raises(GgmlcError, match=r"not on this machine.*On Windows"):
         ggmlc.compile(folder, "npu")
     move_to(BARE, cross_compiles=True)
     with pytest.raises(GgmlcError, match="--platform"):

@@ -141,9 +141,10 @@ def test_a_request_that_sees_the_one_before_it_shows(folder, monkeypatch):
     assert ggmlc.verify(folder).verdict == "mismatch"
 
 
-def test_a_leak_in_genais_prefix_cache_shows(case_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("ggmlc.targets.openvino.target.forbid_paging_where_wrong", lambda graph: graph)
-    report = ggmlc.verify(ggmlc.compile(case_file("qwen35"), "cpu", tmp_path / "out"))
+def test_a_graph_that_only_genai_gets_wrong_shows(case_file, tmp_path, monkeypatch):
+    """GenAI takes the product for Q4_K's zero points for a bias, unless a pass hides it."""
+    monkeypatch.setattr("ggmlc.targets.openvino.target.hide_summed_head", lambda graph: graph)
+    report = ggmlc.verify(ggmlc.compile(case_file("Q4_K"), "cpu", tmp_path / "out"))
     assert (report.verdict, report.divergence) == ("mismatch", "OpenVINO GenAI's pipeline")
 
 

@@ -52,7 +52,7 @@ def forget_last_request(graph: Graph) -> Graph:
         return graph
     positions: Op = graph.inputs.get(POSITIONS) or ops.Input(POSITIONS, graph.inputs[IDS].type)
     if positions.rank == 3:
-        if positions.size(0) != ROWS_WITH_INDEX:  # nothing then counts the tokens, so the session has to start afresh
+        if positions.size(0) != ROWS_WITH_INDEX:  # nothing then counts the tokens, so the session pads a lone token
             return graph
         positions = ops.Row(positions, 0)
     recurrent = {graph.inputs[state.input] for state in graph.states if isinstance(state, RecurrentState)}

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ggmlc.artifact.folder import Artifact
-from ggmlc.ir.graph import POSITIONS
+from ggmlc.ir.graph import POSITIONS, PRESENT
 from ggmlc.ir.node import Array
+from ggmlc.ir.vision import VECTORS
 from ggmlc.support.errors import GgmlcError, OutOfMemoryError
 from ggmlc.support.openvino_library import ov
 from ggmlc.targets.feeds import Execute, Feeds
@@ -40,13 +41,28 @@ def open_session(artifact: Artifact) -> Session:
     return _OnCpu(artifact)
 
 
+class _NeverAlone:
+    """With several axes of positions, NPUW takes a lone token for the last text's next. This pads such a prompt."""
+
+    def __init__(self, feeds: Feeds) -> None:
+        self._feeds, self._padded = feeds, False
+
+    def __call__(self, tokens: Sequence[int], earlier: Sequence[int]) -> Mapping[str, Array]:
+        feeds = dict(self._feeds(tokens, earlier))
+        if not earlier:
+            self._padded = len(tokens) == 1
+            if self._padded:
+                feeds |= {VECTORS: feeds[VECTORS].repeat(2, 1), POSITIONS: feeds[POSITIONS].repeat(2, 2)}
+        return feeds | {PRESENT: np.pad(feeds[PRESENT], [(0, 0), (int(self._padded), 0)])}
+
+
 class _PipelineRunner(OpenVinoRunner):
     prompt_then_singles = True
 
     def __init__(self, compiled: Any, device: str, feeds: Feeds) -> None:
-        super().__init__(compiled, device, feeds=feeds)
+        has_axes = len(compiled.input(POSITIONS).get_partial_shape()) > 2
+        super().__init__(compiled, device, feeds=_NeverAlone(feeds) if has_axes else feeds)
         self._continues = _continues_prefill(compiled)
-        self._has_axes = len(self._inputs[POSITIONS].get_partial_shape()) > 2
 
     def rewind(self, length: int) -> int:
         """NPUW keeps only the whole prefill chunks that fit within `length`."""
@@ -58,8 +74,6 @@ class _PipelineRunner(OpenVinoRunner):
         return len(self._text)
 
     def feed(self, tokens: Sequence[int]) -> Array:
-        if len(tokens) == 1 and self._has_axes and not self._text:  # NPUW would take it for the last text's next token
-            self.request = self.request.get_compiled_model().create_infer_request()
         return super().feed(tokens)[-1:]
 
 

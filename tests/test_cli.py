@@ -292,3 +292,8 @@ def test_no_command_opens_a_connection_or_touches_telemetry_settings(cli, case_f
     assert not list(home.iterdir())
     subprocess.run([sys.executable, "-c", "import openvino"], env=environment, capture_output=True)
     assert attempts.exists(), "a plain import of OpenVINO shows that the watch works"
+
+
+def test_a_folder_is_not_named_like_a_gguf_file(case_file, tmp_path):
+    with pytest.raises(ggmlc.GgmlcError, match=r"Name it without \.gguf"):
+        ggmlc.compile(case_file("llama"), "cpu", tmp_path / "small.gguf")

@@ -23,6 +23,7 @@ from ggmlc.driver.tasks import task_of
 from ggmlc.driver.user_text import UserText
 from ggmlc.frontends.gguf.model_file import ModelFile, model_stem
 from ggmlc.runtime.template_trial import template_fault
+from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.base import Progress, Target
 from ggmlc.tokenizer.chat_template import TEMPLATE_ADVICE
 from ggmlc.tokenizer.saving import save_tokenizer
@@ -45,6 +46,8 @@ def build(
     try_template: bool,
     progress: Progress,
 ) -> Artifact:
+    if output.suffix == ".gguf":  # GenAI would take the folder for a GGUF file
+        raise GgmlcError("The output is a folder of several files, and not a GGUF file.", "Name it without .gguf.")
     text = UserText(Path(options.calibration)) if options.calibrates and options.calibration else None
     planner = Planner(source, target, options, observe=dump_into(Path(options.dump_ir)) if options.dump_ir else None)
     plan = planner.plan  # before calibration, so that a refusal need not wait for it

@@ -26,11 +26,13 @@ def piped_prompt(question: str | None, raw: bool) -> str:
 
 
 def piped_lines() -> list[str]:
-    """One text for each line. A blank line would shift every later result, so it is a text too."""
+    """One text for each line. A blank line would shift every later result, so it is a text, except at the end."""
     if sys.stdin.isatty():
         raise GgmlcError("No text was given.", "Give the texts as arguments, or pipe them in, one on each line.")
-    text = _read("input", _MAX_LINES_SIZE)
-    return text.removesuffix("\n").split("\n") if text else []
+    lines = _read("input", _MAX_LINES_SIZE).split("\n")
+    while lines and not lines[-1].strip():
+        lines.pop()
+    return lines
 
 
 def _read(what: str = "prompt", limit: int = MAX_PROMPT_SIZE) -> str:

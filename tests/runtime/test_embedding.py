@@ -143,7 +143,7 @@ def test_genai_ranks_alike(artefact, model, name):
 
 
 def test_the_commands_print_json_and_name_one_another(artefact, model, cli):
-    piped = cli("embed", artefact("bert"), input="\ufeffThe cat\r\n\r\nsat\r\n")
+    piped = cli("embed", artefact("bert"), input="\ufeffThe cat\r\n\r\nsat\r\n \r\n\r\n")
     np.testing.assert_allclose(json.loads(piped.stdout), model("bert").embed(["The cat", "", "sat"]), atol=1e-6)
     scores = json.loads(cli("rerank", artefact("bert-ranker"), QUERY, *TEXTS).stdout)
     np.testing.assert_allclose(scores, model("bert-ranker").rerank(QUERY, TEXTS), atol=1e-5)

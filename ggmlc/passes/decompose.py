@@ -11,6 +11,10 @@ def append(op: ops.Append) -> Op:
     return ops.Concat((op.past, op.new), 2)
 
 
+def sigmoid(op: ops.Sigmoid) -> Op:
+    return ops.Add(ops.scaled(ops.Tanh(ops.scaled(op.x, 0.5)), 0.5), ops.Scalar(0.5))
+
+
 def silu(op: ops.Silu) -> Op:
     return ops.Multiply(op.x, ops.Sigmoid(op.x))
 

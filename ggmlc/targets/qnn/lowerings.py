@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
+from ggmlc.passes import decompose
 from ggmlc.targets.onnx.builder import Builder
 from ggmlc.targets.onnx.lowerings import common_table, embedding, linear
 from ggmlc.targets.qnn import blocks
@@ -63,5 +64,7 @@ def _norm_of_rows(op: ops.RmsNorm) -> Op:
 
 
 TABLE.decomposed(ops.RmsNorm, "Reshape, RMSNormalization", _norm_of_rows)
+del TABLE.entries[ops.Sigmoid]  # in a gate, Hexagon's own has three times the error that float16 explains
+TABLE.decomposed(ops.Sigmoid, "Tanh, Mul, Add", decompose.sigmoid)
 TABLE.native(ops.Linear, "MatMul", _PLAIN)(linear)
 TABLE.native(ops.Embedding, "Gather", _PLAIN)(embedding)

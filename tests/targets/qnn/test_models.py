@@ -14,7 +14,7 @@ from ggmlc.weights.form import Part
 from tests.helpers.cases import TOKENS, TYPES
 from tests.helpers.graphs import traced
 from tests.helpers.smollm2 import PROSE, kl
-from tests.helpers.tiny import Type
+from tests.helpers.tiny import NewType, Type
 from tests.targets.onnx.helpers import REFUSED, excess_error, supported
 
 SMALL = {"soc": "SM8650", "context": 32, "prefill_chunk": 16}
@@ -25,7 +25,7 @@ BLOCKED = [kind.name for kind in Type if kind.name in TYPES and gguf.GGML_QUANT_
 @pytest.mark.parametrize("name", supported("mixed"))
 def test_a_dense_model_matches_llama_cpp(case_file, case_lora, tmp_path, name):
     artifact = ggmlc.compile(case_file(name), "qnn", tmp_path / "out", lora=case_lora(name), **SMALL)
-    assert artifact.manifest.weights.exact == (name in (*BLOCKED, "F16"))
+    assert artifact.manifest.weights.exact == (name in (*BLOCKED, "F16", *NewType.__members__))
     assert excess_error(ggmlc.load(artifact).logits(TOKENS, steps=STEPS), name, case_file(name), case_lora(name)) < 2
 
 

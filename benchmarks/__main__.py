@@ -229,6 +229,13 @@ def embedding():
             row(work, f"{ours:.1f} texts/s", "llama.cpp", f"{theirs:.1f} texts/s", ours / theirs)
 
 
+def serving():
+    write_gguf(path := FOLDER / "smollm2-135M-Q8_0.gguf", "135M", "Q8_0")
+    pair = (contender("ggmlc_answers", compiled(path), way) for way in ("serve", "generate"))
+    served, direct = (result.figures[1] for result in race(*pair, rounds=5, warm_up=False))
+    rate_row("`serve`, streaming, SmolLM2-135M", served, "`generate`", direct)
+
+
 BENCHMARKS = [
     convert,
     types,
@@ -244,6 +251,7 @@ BENCHMARKS = [
     loading,
     speculation,
     embedding,
+    serving,
 ]
 
 if __name__ == "__main__":

@@ -70,13 +70,53 @@ def genai_text(folder, prompt, count):
 def ggmlc_text(folder, prompt, count, guesser=None):
     """What `ggmlc run` does, printing included."""
     import ggmlc
-    from ggmlc.terminal.chat import answer
+    from ggmlc.terminal.chat import show
 
     model = ggmlc.load(folder, **{None: {}, "lookup": {"prompt_lookup": True}}.get(guesser, {"draft": guesser}))
     str(model.generate("Hi", max_tokens=4))
     generation = model.generate(prompt, max_tokens=int(count))
-    answer(lambda _: generation, prompt, int(count))
+    show(generation, int(count))
     print(0, generation.tokens_per_second)
+
+
+def ggmlc_answers(folder, way):
+    """Whole requests, from sending to the last token. The client reads each event, and does no more with it."""
+    import json
+    import subprocess
+    from http.client import HTTPConnection
+    from pathlib import Path
+
+    import ggmlc
+
+    def generate(messages):
+        answer = model.generate(messages, max_tokens=128)
+        return str(answer) and len(answer.tokens)
+
+    def serve(messages):
+        body = {"model": Path(folder).name, "messages": messages, "max_tokens": 128, "stream": True}
+        client.request("POST", "/v1/chat/completions", json.dumps(body | {"stream_options": {"include_usage": True}}))
+        events = [json.loads(line[6:]) for line in client.getresponse() if line.startswith(b"data: {")]
+        return events[-1]["usage"]["completion_tokens"]
+
+    def print_rate(ask):
+        chats = [
+            [{"role": "user", "content": f"Write an essay on {topic}."}] for topic in ("tea", "ice", "maps", "bees")
+        ]
+        ask(chats.pop())
+        start = time.perf_counter()
+        print(0, sum(map(ask, chats)) / (time.perf_counter() - start))
+
+    if way == "generate":
+        model = ggmlc.load(folder)
+        return print_rate(generate)
+    with subprocess.Popen(
+        [sys.executable, "-m", "ggmlc", "serve", folder, "--port", "0"], stdout=subprocess.PIPE
+    ) as server:
+        try:
+            client = HTTPConnection(server.stdout.readline().decode().split("/")[-2])
+            return print_rate(serve)
+        finally:
+            server.terminate()
 
 
 def _texts(words):

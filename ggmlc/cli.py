@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -109,6 +109,7 @@ def compile(
     ] = None,
     folder: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="[default: MODEL-TARGET]")] = None,
     force: Force = False,
+    json: Json = False,
     **options: Any,
 ) -> None:
     """Compile a model for a device.
@@ -122,11 +123,14 @@ def compile(
         usage.fail("Give one model, in quotes if its path has spaces. Name the folder to write with --output.")
     started = time.perf_counter()
     from ggmlc.terminal.progress import terminal_progress
-    from ggmlc.terminal.summaries import print_artifact
+    from ggmlc.terminal.summaries import artifact_report, print_artifact
 
     with terminal_progress() as progress:
         artifact = ggmlc.compile(model, target, folder, force=force, progress=progress, **options)
-    print_artifact(artifact, time.perf_counter() - started)
+    if json:
+        _print_json(artifact_report(artifact, time.perf_counter() - started))
+    else:
+        print_artifact(artifact, time.perf_counter() - started)
 
 
 @app.command(
@@ -200,33 +204,90 @@ def run(
     image: Annotated[
         list[Path] | None, Option(metavar="FILE", help="A picture, which comes before the prompt. May be repeated.")
     ] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
     max_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest answer.")] = 4096,
-    temperature: Annotated[float, Option(min=0, metavar="T", help="0 always takes the likeliest token.")] = 0.0,
+    temperature: Annotated[
+        float | None, Option(min=0, metavar="T", help="0, the default, always takes the likeliest token.")
+    ] = None,
+    top_p: Annotated[
+        float | None, Option(metavar="P", help="Sample from the likeliest tokens that make up this share.")
+    ] = None,
+    top_k: Annotated[int | None, Option(metavar="K", help="Sample from this many tokens.")] = None,
+    repeat_penalty: Annotated[
+        float | None, Option(metavar="R", help="Above 1, it makes a token less likely to come again.")
+    ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")] = None,
+    json_schema: Annotated[Path | None, Option(metavar="FILE", help="Answer with JSON that keeps this schema.")] = None,
+    tools: Annotated[Path | None, Option(metavar="FILE", help="Functions to offer, as OpenAI's JSON list.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
     prompt_lookup: Annotated[bool, Option("--prompt-lookup", help="Faster where answers quote the prompt.")] = False,
     draft: Annotated[Path | None, Option(metavar="DIR", help="A smaller model's artefact, to guess tokens.")] = None,
+    json: Json = False,
 ) -> None:
     """Answer a prompt, or chat."""
-    from ggmlc.terminal.chat import Generate, answer, chat, typed_messages, with_pictures
+    from ggmlc.terminal.chat import Conversation, Generate, as_report, show, typed_messages
+    from ggmlc.terminal.json_options import read_json
     from ggmlc.terminal.piped import piped_prompt
 
     if usage.args:
         usage.fail(f"Give the prompt as an option: {output.command('--prompt', ' '.join(usage.args))}")
     _require_task(artefact, "generate")
+    forms = {name: read_json(path) for name, path in (("json_schema", json_schema), ("tools", tools)) if path}
     if prompt == "-" or not sys.stdin.isatty():
         prompt = piped_prompt(None if prompt == "-" else prompt, raw)
+    if prompt is None and (json or tools):
+        usage.fail("--json and --tools are for one answer, and not for a chat. Give a --prompt.")
     model = _loaded(artefact, draft=draft, prompt_lookup=prompt_lookup)
     if not raw and not model.tokenizer.has_chat_template:
         output.note("The model has no chat template, so it will continue the text.")
-    generate: Generate = partial(model.generate, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw)
-    if image:
-        generate = with_pictures(generate, image)
+    generate: Generate = partial(
+        model.generate,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        repeat_penalty=repeat_penalty,
+        seed=seed,
+        stop=stop,
+        raw=raw,
+        **forms,
+    )
     if prompt is None:
         model.read_pictures(image or ())  # a bad one should not wait for the first message
-        chat(generate, typed_messages(), max_tokens, remembers=not raw and model.tokenizer.has_chat_template)
+        remembers = not raw and model.tokenizer.has_chat_template
+        Conversation(generate, max_tokens, remembers, system, image or ()).hold(typed_messages())
+        return
+    generation = generate(prompt, system=system, images=image)
+    if json:
+        _print_json(as_report(generation))
     else:
-        answer(generate, prompt, max_tokens)
+        show(generation, max_tokens, wraps=not json_schema)
+    if json_schema and generation.finish_reason == "length":
+        raise GgmlcError("The JSON was cut short.", "Raise --max-tokens, or limit the schema's texts and lists.")
+
+
+@app.command(epilog=_examples("serve model-npu", "serve model-npu embedder-npu --port 9000"))
+def serve(
+    artefacts: Annotated[list[Path], Argument(help="Folders that `compile` wrote. A model's id is its folder's name.")],
+    host: Annotated[str, Option(metavar="H", help="Any address but loopback needs a key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(metavar="K", envvar="GGMLC_API_KEY", help="The key that clients must give.")
+    ] = None,
+) -> None:
+    """Serve models behind OpenAI's API."""
+    from ggmlc.support.extras import missing_extra
+
+    try:
+        from ggmlc.runtime.server import listener
+    except ModuleNotFoundError:
+        raise missing_extra("serve") from None
+
+    def ready(address: str, names: Sequence[str]) -> None:
+        output.result("Serving", output.one_line(f"{', '.join(names)} at {address}"))
+
+    listener.serve(artefacts, host, port, api_key, output.note, ready)
 
 
 @app.command(epilog=_examples('embed model-npu "A first text." "A second."', "embed model-npu --truncate < lines.txt"))

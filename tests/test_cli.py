@@ -17,7 +17,7 @@ import ggmlc
 from ggmlc.cli import app
 from ggmlc.targets.openvino.session import reported
 from ggmlc.terminal import output
-from ggmlc.terminal.chat import chat, typed_messages
+from ggmlc.terminal.chat import Conversation, typed_messages
 from ggmlc.terminal.piped import piped_prompt
 from tests.helpers import cases
 from tests.helpers.tiny import TEMPLATE, Type
@@ -162,17 +162,22 @@ def test_a_full_disk_under_standard_output_is_one_error(case_file):
 def test_a_chat_remembers_until_told_not_to_and_outlives_a_long_message(case_file, tmp_path, capsys):
     model, asked = ggmlc.load(ggmlc.compile(case_file("llama"), "cpu", tmp_path / "out", context=200)), []
     lines = ["one", "x" * 300, "/help", " ", "two", "/NEW", "three", "/exit", "four"]
-    chat(
-        lambda messages: asked.append(len(messages)) or model.generate(messages, max_tokens=3), lines, 3, remembers=True
-    )
+
+    def generate(messages, **options):
+        asked.append(len(messages))
+        return model.generate(messages, max_tokens=3, **options)
+
+    Conversation(generate, 3, True, None, ()).hold(lines)
     assert asked == [1, 3, 3, 1]
     assert "prompt limit" in capsys.readouterr().err
 
 
 def test_an_unknown_command_is_not_sent_to_the_model(case_file, tmp_path, capsys):
     model, sent = ggmlc.load(ggmlc.export_ir(case_file("llama"), tmp_path / "out")), []
-    lines = ["/system Be brief.", "/clear", "/new topic", "//no_think Hi", "/etc/hosts is what?", "// a comment"]
-    chat(lambda text: sent.append(text) or model.generate(text, max_tokens=1), lines, 1, remembers=False)
+    lines = ["/set x", "/clear", "/new topic", "//no_think Hi", "/etc/hosts is what?", "// a comment"]
+    Conversation(lambda text, **_: sent.append(text) or model.generate(text, max_tokens=1), 1, False, None, ()).hold(
+        lines
+    )
     assert sent == ["/no_think Hi", "/etc/hosts is what?", "// a comment"]
     assert capsys.readouterr().err.count("is not a command") == 3
 

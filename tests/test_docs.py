@@ -42,7 +42,7 @@ def test_examples_run(cli, tmp_path, page):
     projectors.CASES["llava"].model.write(tmp_path / "vision.gguf")
     projectors.CASES["llava"].projector.write(tmp_path / "mmproj.gguf")
     projectors.picture("cat", (40, 30)).save(tmp_path / "cat.png")
-    if page.name == "tokenizers.md":
+    if page.name in ("chat.md", "tokenizers.md"):
         ggmlc.compile(model, "cpu", tmp_path / "out")
     for language, code in examples(page):
         if language == "python":

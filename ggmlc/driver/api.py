@@ -47,7 +47,7 @@ def compile(
     chosen.require_ready(parsed)
     source = _read(model, chosen, parsed)
     folder = Path(output) if output else compiler.default_output(source.file, chosen.name)
-    return compiler.build(source, chosen, parsed, folder, force=force, try_template=True, progress=progress)
+    return compiler.build(source, chosen, parsed, folder, force=force, tries_template=True, progress=progress)
 
 
 @system_errors()
@@ -76,7 +76,7 @@ def export_ir(
     source = _read(model, target, parsed)
     folder = Path(output) if output else compiler.default_output(source.file, format)
     return compiler.build(
-        source, target, parsed, folder, force=force, try_template=False, progress=progress or Silent()
+        source, target, parsed, folder, force=force, tries_template=False, progress=progress or Silent()
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ggmlc.frontends.gguf.model_file import Bundle
-from ggmlc.tokenizer.chat_formats import MARKERS, template_with, with_system_prompt
+from ggmlc.tokenizer.chat_formats import FORMAT_WITH_MARKER, named_template, with_system_prompt
 from ggmlc.tokenizer.vocabulary import Vocabulary
 
 
@@ -13,14 +13,14 @@ def with_bundle(vocabulary: Vocabulary, bundle: Bundle) -> Vocabulary:
     template = vocabulary.chat_template
     if not template:
         # Ollama's newer models name a renderer in its code, and their template shows nothing.
-        markers = [marker for marker in MARKERS if marker in bundle.template]
-        markers = markers or [marker for marker in MARKERS if marker in special and bundle.has_renderer]
-        template = template_with(markers[0]) if markers else None
+        markers = [marker for marker in FORMAT_WITH_MARKER if marker in bundle.template]
+        markers = markers or [marker for marker in FORMAT_WITH_MARKER if marker in special and bundle.has_renderer]
+        template = named_template(FORMAT_WITH_MARKER[markers[0]]) if markers else None
     if template and bundle.system_prompt:
         template = with_system_prompt(template, bundle.system_prompt)
     stop_tokens = (*vocabulary.stop_tokens, *(special[text] for text in bundle.stop_texts if text in special))
     stop_texts = [text for text in bundle.stop_texts if text and text not in special]
-    defaults = {**bundle.sampling, **({"stop_strings": stop_texts} if stop_texts else {})}
+    defaults = {**vocabulary.generation, **bundle.sampling, **({"stop_strings": stop_texts} if stop_texts else {})}
     return replace(
         vocabulary, chat_template=template, stop_tokens=tuple(dict.fromkeys(stop_tokens)), generation=defaults
     )

@@ -22,10 +22,9 @@ from ggmlc.driver.source import SourceModel
 from ggmlc.driver.tasks import task_of
 from ggmlc.driver.user_text import UserText
 from ggmlc.frontends.gguf.model_file import ModelFile, model_stem
-from ggmlc.runtime.template_trial import template_fault
+from ggmlc.runtime.chat.trial import try_template
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.base import Progress, Target
-from ggmlc.tokenizer.chat_template import TEMPLATE_ADVICE
 from ggmlc.tokenizer.saving import save_tokenizer
 
 _CHECKED = "Every tensor and key of the file was accounted for, and every weight that was written is finite."
@@ -43,7 +42,7 @@ def build(
     output: Path,
     *,
     force: bool,
-    try_template: bool,
+    tries_template: bool,
     progress: Progress,
 ) -> Artifact:
     if output.suffix == ".gguf":  # GenAI would take the folder for a GGUF file
@@ -58,13 +57,13 @@ def build(
         folder.mkdir()
         save_tokenizer(source.saved_vocabulary, folder, source.limits.context)
         task_of(source).save_config(source, folder)
-        trial = pool.submit(template_fault, folder) if try_template or options.calibrates else None
+        trial = pool.submit(try_template, folder) if tries_template or options.calibrates else None
         if trial and options.calibrates:
             from ggmlc.driver.calibration.calibrator import calibrated  # it loads SciPy and OpenVINO
 
-            planner = planner.after(calibrated(source, planner, text, not trial.result(), folder, progress))
+            planner = planner.after(calibrated(source, planner, text, trial.result().runs, folder, progress))
         written = planner.plan.write(folder, progress)
-        fault = trial and trial.result()
+        verdict = trial.result() if trial else None
         manifest = Manifest(
             ggmlc=__version__,
             target=target.name,
@@ -81,14 +80,14 @@ def build(
             host_cache=plan.host_cache,
             pooled=task_of(source).pooled(source),
             vision=source.program.vision,
-            template_runs=bool(trial) and not fault,
+            template_runs=bool(verdict and verdict.runs),
             details=dict(written.details),
             checked=[_CHECKED, *written.checked],
             not_checked=[_NOT_CHECKED, *written.not_checked],
             files=_checksums(folder, written.checksums),
         )
         manifest.save(folder)
-    notes = [f"The chat template does not run. {fault} {TEMPLATE_ADVICE}"] if fault else []
+    notes = list(verdict.notes) if verdict else []
     notes += filter(None, [*source.notes, planner.source_note(), planner.speed_note()])
     if (options.prompt_limit or 0) > source.limits.context:
         notes.append(f"The context limits a prompt to {source.limits.context:,} tokens. For more, raise --context too.")

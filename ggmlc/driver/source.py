@@ -27,6 +27,7 @@ from ggmlc.ir.program import Program, Task
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets import DEVICE_NAMES
 from ggmlc.targets.base import Target
+from ggmlc.tokenizer.chat_formats import named_template
 from ggmlc.tokenizer.chat_template import read_template
 from ggmlc.tokenizer.vocabulary import Vocabulary
 
@@ -89,7 +90,8 @@ class SourceModel:
         own = read_vocabulary(self._tokenizer_keys[0])
         if self._reads_whole_texts:
             return replace(own, chat_template=None, text_limit=self.limits.context)
-        own = replace(own, chat_template=read_template(self.chat_template)) if self.chat_template else own
+        template = read_template(self.chat_template) if self.chat_template else own.chat_template
+        own = replace(own, chat_template=template and (named_template(template) or template))
         return with_bundle(own, self.file.bundle) if self.file.bundle else own
 
     @property

@@ -1,73 +1,71 @@
-"""The generation loop for runtimes that have none, and the stream that hands text to the caller."""
+"""The stream that hands an answer to the caller."""
 
-import operator
 import queue
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterator
 from threading import Event, Thread, current_thread, main_thread
-from typing import Literal
+from typing import Any, Literal
 
-import numpy as np
-
-from ggmlc.support.errors import ActivationOverflowError
-from ggmlc.targets.session import Emit, Runner, Sampling
-
-
-class SamplingLoop:
-    """Generates with a runner. It keeps the cache of the tokens that a prompt shares with the last text."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._cached: list[int] = []
-
-    def forget(self) -> None:
-        """Call this when something else has used the runner, and so changed its cache."""
-        self._cached = []
-
-    def __call__(self, prompt: Sequence[int], sampling: Sampling, emit: Emit) -> None:
-        text, cached, self._cached = list(prompt), self._cached, []
-        shared = sum(
-            takewhile(bool, map(operator.eq, text[:-1], cached, strict=False))
-        )  # the last token must give its logits
-        fed = self._runner.rewind(shared)
-        random = np.random.default_rng(sampling.seed)
-        for _ in range(sampling.max_tokens):
-            logits, fed = self._runner.feed(text[fed:])[-1], len(text)
-            if not -np.inf < logits.min() < logits.max() < np.inf:  # all equal, if a norm's squares overflowed
-                raise ActivationOverflowError
-            if sampling.temperature:  # the largest after adding Gumbel noise is a draw from the softmax
-                logits = logits + sampling.temperature * random.gumbel(size=len(logits))
-            text.append(int(logits.argmax()))
-            if not emit(text[-1]) or text[-1] in sampling.stop_tokens:
-                break
-        self._cached = text[:fed]
+from ggmlc.runtime.chat.calls import ToolCall
+from ggmlc.runtime.chat.replies import Part, Piece
+from ggmlc.targets.session import Emit, Sampling
 
 
 class Generation:
-    """An answer as it is made. Iterate for its pieces; `str` waits for all of it.
+    """A reply as it is made. Iterate for the pieces of its answer; `str` waits for all of it.
 
     The work runs in a thread of its own, so that a caller who stops reading never keeps the model from others.
     """
 
     def __init__(
-        self, produce: Callable[[Emit], None], spell: Callable[[Iterator[int]], Iterator[str]], sampling: Sampling
+        self,
+        produce: Callable[[Emit], None],
+        read: Callable[[Iterator[int]], Iterator[Part]],
+        sampling: Sampling,
+        prompt_tokens: int,
+        dropped_messages: int,
     ) -> None:
+        self.prompt_tokens, self.dropped_messages = prompt_tokens, dropped_messages
         self._state = state = _State(sampling)
-        self._pieces = spell(state.arrivals())
-        self._text: list[str] = []
+        self._unread = read(state.arrivals())
+        self._read: list[Part] = []
         self._worker = Thread(target=state.run, args=[produce])
         self._worker.start()
 
-    @property
-    def tokens(self) -> list[int]:
-        """The tokens so far, without the one that stopped it."""
-        return list(self._state.tokens)
+    def parts(self) -> Iterator[Part]:
+        """What has not been read yet, as it arrives: pieces of reasoning and of the answer, and whole tool calls."""
+        for part in self._unread:
+            self._read.append(part)
+            yield part
+        self._state.end()
 
     @property
-    def finish_reason(self) -> Literal["stop", "length"] | None:
+    def reasoning(self) -> str:
+        """Waits for the whole reply, as `tool_calls` and `message` do."""
+        return self._text("reasoning")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self._whole() if isinstance(part, ToolCall)]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply in OpenAI's shape, to append to the messages of the next request."""
+        calls = [call.for_openai() for call in self.tool_calls]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        content = str(self) or (None if calls else "")
+        return {"role": "assistant", "content": content} | {key: value for key, value in extras.items() if value}
+
+    @property
+    def tokens(self) -> list[int]:
+        """The tokens so far, without a token that only ends the reply."""
+        return self._state.tokens[: self._state.stopped_at]
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length", "tool_calls"] | None:
         """None until it ends, or if it was closed early."""
-        return self._state.finish_reason
+        reason = self._state.finish_reason if self._state.stopped_at is None else "stop"
+        return "tool_calls" if reason == "stop" and any(isinstance(part, ToolCall) for part in self._read) else reason
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -79,20 +77,30 @@ class Generation:
         return self
 
     def __next__(self) -> str:
-        self._text.append(next(self._pieces))
-        return self._text[-1]
+        return next(part.text for part in self.parts() if isinstance(part, Piece) and part.kind == "answer")
 
     def __str__(self) -> str:
-        self._text += self._pieces
-        return "".join(self._text)
+        return self._text("answer")
+
+    def cancel(self) -> None:
+        """Stop generating, without waiting for that. Any thread may call this."""
+        self._state.cancelled.set()
 
     def close(self) -> None:
         """Stop generating."""
-        self._state.cancelled.set()
+        self.cancel()
         self._worker.join()
 
     def __del__(self) -> None:
-        self._state.cancelled.set()
+        self.cancel()
+
+    def _whole(self) -> list[Part]:
+        for _ in self.parts():
+            pass
+        return self._read
+
+    def _text(self, kind: str) -> str:
+        return "".join(part.text for part in self._whole() if isinstance(part, Piece) and part.kind == kind)
 
 
 class _State:
@@ -103,9 +111,11 @@ class _State:
         self.tokens: list[int] = []
         self.times: list[float] = []
         self.finish_reason: Literal["stop", "length"] | None = None
+        self.stopped_at: int | None = None  # how many tokens had been read when a stop string ended the reply
         self._sampling = sampling
         self._for_main_thread = current_thread() is main_thread()
         self._queue: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
+        self._taken: int | None = 0  # None once there are no more to take
 
     def run(self, produce: Callable[[Emit], None]) -> None:
         try:
@@ -117,10 +127,17 @@ class _State:
             self._queue.put(error)
 
     def arrivals(self) -> Iterator[int]:
-        while (item := self._queue.get()) is not None:
-            if isinstance(item, Exception):
-                raise item
+        while isinstance(item := self._queue.get(), int):
+            self._taken = (self._taken or 0) + 1
             yield item
+        self._taken = None
+        if item:
+            raise item
+
+    def end(self) -> None:
+        """The reply has been read. If tokens are left, it ended at a stop string."""
+        self.stopped_at = self._taken
+        self.cancelled.set()
 
     def _emit(self, token: int) -> bool:
         if self._for_main_thread and not main_thread().is_alive():  # the program is only waiting for us to exit

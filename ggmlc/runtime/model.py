@@ -1,9 +1,6 @@
 """A loaded artefact of any target."""
 
-import math
-import operator
-import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -12,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
+from msgspec.structs import replace
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Pooled
@@ -19,9 +17,12 @@ from ggmlc.artifact.staging import recover
 from ggmlc.ir.node import Array
 from ggmlc.ir.ops.arithmetic import sigmoid
 from ggmlc.ir.program import Task
+from ggmlc.runtime.demands import Demands
 from ggmlc.runtime.framing import checked_texts, framed, unit_vectors
-from ggmlc.runtime.generation import Generation, SamplingLoop
-from ggmlc.runtime.template_trial import template_fault
+from ggmlc.runtime.generation import Generation
+from ggmlc.runtime.limits import checked_tokens, require_within
+from ggmlc.runtime.prompts import Prompts
+from ggmlc.runtime.sampling import SamplingLoop, checked_sampling
 from ggmlc.runtime.tokenizer import Tokenizer
 from ggmlc.support.errors import (
     ActivationOverflowError,
@@ -34,16 +35,15 @@ from ggmlc.support.errors import (
 from ggmlc.support.units import byte_size
 from ggmlc.targets import get_target
 from ggmlc.targets.session import Emit, Encoder, Generator, Runner, Sampling, Speculation
-from ggmlc.tokenizer.chat_template import TEMPLATE_ADVICE
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from ggmlc.runtime.grammar import Constraint, Grammars
     from ggmlc.runtime.picture_prompts import PicturePrompts
     from ggmlc.runtime.pictures import Picture
 
 DEFAULT_MAX_TOKENS = 4096
-_LEAST_TEMPERATURE = 1e-6  # below it only the likeliest token has a chance, and dividing by it overflows
 _USES = {
     Task.GENERATE: ("generates text", "Use `ggmlc run`, or `Model.generate` in Python."),
     Task.EMBED: ("embeds texts", "Use `ggmlc embed`, or `Model.embed` in Python."),
@@ -88,14 +88,14 @@ class Model:
 
     def __init__(self, artifact: Artifact, speculation: Speculation | None = None) -> None:
         require_task(artifact, Task.GENERATE if speculation else None)
-        self.artifact = artifact
+        self.artifact, self._manifest = artifact, artifact.manifest
         self.session = get_target(artifact.manifest.target).load(artifact)
         self.notes = [*_memory_warning(artifact), *self.session.notes]  # what to tell the user
         if speculation:
             self.session.require_speculation(speculation)
         self._speculation = speculation
         self._lock = Lock()
-        self._loop: SamplingLoop | None = None
+        self._loop_on_runner: SamplingLoop | None = None
         try:
             self.tokenizer = Tokenizer(artifact.path)
         except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -108,20 +108,20 @@ class Model:
         `steps` gives how many tokens to feed at a time. Where the runtime gives no logits for a token, they are NaN.
         """
         require_task(self.artifact, Task.GENERATE)
-        ids = self._checked(tokens)
-        limits = self.artifact.manifest.limits
-        self._require_within(len(ids), limits.context, "context")
+        ids = checked_tokens(self._manifest, tokens)
+        limits = self._manifest.limits
+        require_within(self._manifest, len(ids), limits.context, "context")
         if steps and (sum(steps) != len(ids) or min(steps) < 1):
             raise GgmlcError(f"The steps do not add up to {len(ids)} tokens.", "Give positive counts that do.")
-        logits = np.full((len(ids), self.artifact.manifest.model.vocabulary), np.nan, np.float32)
+        logits = np.full((len(ids), self._manifest.model.vocabulary), np.nan, np.float32)
         with self._lock:
             runner, start = self._runner, 0
             if runner.prompt_then_singles:
                 first = steps[0] if steps else 1
-                self._require_within(first, limits.prompt, "prompt limit")
+                require_within(self._manifest, first, limits.prompt, "prompt limit")
                 steps = [first] + [1] * (len(ids) - first)
-            if self._loop:
-                self._loop.forget()
+            if self._loop_on_runner:
+                self._loop_on_runner.forget()
             runner.rewind(0)
             for count in steps or [len(ids)]:
                 rows = runner.feed(ids[start : start + count])
@@ -129,49 +129,59 @@ class Model:
                 logits[start - len(rows) : start] = rows
         return logits
 
+    @system_errors()
     def generate(
         self,
-        prompt: str | Sequence[dict[str, Any]],
+        prompt: str | Sequence[Mapping[str, Any]],
         *,
+        system: str | None = None,
         images: Iterable[Picture] | Picture | None = None,
         max_tokens: int = DEFAULT_MAX_TOKENS,
-        temperature: float = 0.0,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        repeat_penalty: float | None = None,
         seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        truncate: bool = False,
         raw: bool = False,
     ) -> Generation:
-        """Answer a question, or messages of `role` and `content`. With `raw`, or no template, continue a text.
+        """Answer a question, or messages in OpenAI's shapes. With `raw`, or no template, continue a text.
 
         `images` come before the question, or the last message. An earlier message may have `images` of its own.
+        With `truncate`, a conversation that is too long loses its oldest turns.
         """
         require_task(self.artifact, Task.GENERATE)
-        if max_tokens < 1:
-            raise GgmlcError(f"--max-tokens is {max_tokens}.", "Give at least 1.")
-        if not 0 <= temperature < math.inf:
-            raise GgmlcError(f"--temperature is {temperature}.", "Give 0, or a positive number such as 0.7.")
-        if temperature < _LEAST_TEMPERATURE:
-            temperature = 0.0
-        pictures = self.read_pictures(() if images is None else images)
-        if not (prompt or pictures or raw):  # a model that takes BOS can continue an empty text
+        tokenizer, prompts = self.tokenizer, self._prompts
+        sampling = checked_sampling(tokenizer.defaults, max_tokens, temperature, top_p, top_k, repeat_penalty, seed)
+        demands = Demands.checked(tools, tool_choice, json_schema, stop, tokenizer.defaults.get("stop_strings", ()))
+        pictures = prompts.read_pictures(images)
+        if not (prompt or (isinstance(prompt, str) and (pictures or raw))):  # BOS alone can be continued
             raise GgmlcError("The prompt is empty.", "Give a text or a message.")
-        if continues := isinstance(prompt, str) and (raw or not self.tokenizer.has_chat_template):
-            text = self.pictures.marked(str(prompt), len(pictures)) if self.pictures else str(prompt)
+        if is_chat := not isinstance(prompt, str) or (tokenizer.has_chat_template and not raw):
+            room = sampling.max_tokens if truncate else None
+            messages = _messages(prompt, system)
+            made = prompts.answering(messages, pictures, demands.tools, reasons=demands.schema is None, room=room)
+        elif system or demands.tools:
+            raise GgmlcError(
+                "A system prompt and tools need a chat template, and this text is continued without one.",
+                "Leave out --raw." if tokenizer.has_chat_template else "Compile the model with --chat-template.",
+            )
         else:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            text, pictures = self._chat_prompt(messages, pictures)
-        ids = self.tokenizer.encode(self.pictures.framed(text) if self.pictures else text, whole=continues)
-        words = self._checked(token for token in ids if not (self.pictures and token == self.pictures.marker))
-        limits, before = self.artifact.manifest.limits, words if continues else []
-        length = self.pictures.length(ids, pictures) if self.pictures else len(ids)
-        what = "The text, with its pictures," if pictures else "The text"
-        self._require_within(length, min(limits.prompt, limits.context - 1), "prompt limit", what)
-        seed = secrets.randbits(32) if seed is None else seed % (1 << 32)
-        sampling = Sampling(
-            int(min(max_tokens, limits.context - length)), float(temperature), int(seed), self.tokenizer.stop_tokens
-        )
+            made = prompts.continuing(str(prompt), pictures)
+        constraint = None if demands.schema is None else self._grammars.compile(demands.schema)
+        most = min(sampling.max_tokens, self._manifest.limits.context - made.length)
+        sampling = replace(sampling, max_tokens=most, stop_tokens=tokenizer.stop_tokens)
+        before, spelt = () if is_chat else prompts.words(made), tokenizer.control_tokens(demands.markers(is_chat))
         return Generation(
-            partial(self.produce, ids, sampling, pictures=pictures),
-            partial(self.tokenizer.stream, after=before),
+            partial(self.produce, made.ids, sampling, pictures=made.pictures, constraint=constraint),
+            lambda ids: demands.parts(tokenizer.stream(ids, before, spelt), made.text if is_chat else None),
             sampling,
+            made.length,
+            made.dropped,
         )
 
     def embed(self, texts: Iterable[str], *, truncate: bool = False) -> Array:
@@ -189,15 +199,17 @@ class Model:
     def read(self, texts: Iterable[str], query: str | None, truncate: bool) -> list[list[int]]:
         """The tokens that `embed` or `rerank` gives the model, for ggmlc's own use."""
         whole = framed(self.tokenizer, self._pooled, checked_texts(texts), query)
-        limit = self.artifact.manifest.limits.context
+        limit = self._manifest.limits.context
         if whole.texts and query is not None:
-            self._require_within(whole.before + whole.after + 1, limit, "context", "The query, with its frame,")
+            require_within(
+                self._manifest, whole.before + whole.after + 1, limit, "context", "The query, with its frame,"
+            )
         sequences = whole.truncated(limit) if truncate else whole.texts
         for index, ids in enumerate(sequences):
             if not ids:
                 raise GgmlcError(f"Text {index} is empty.", "Leave it out.")
             what = f"Text {index}" if query is None else f"Text {index}, with the query,"
-            self._require_within(len(ids), limit, "context", what, "Shorten it, or ask for truncation")
+            require_within(self._manifest, len(ids), limit, "context", what, "Shorten it, or ask for truncation")
         return sequences
 
     @system_errors()
@@ -205,22 +217,39 @@ class Model:
         """The graph's own result for each sequence, for ggmlc's own use."""
         if not sequences:
             return np.empty((0, self._pooled.width), np.float32)
-        self._checked(map(max, sequences))
+        checked_tokens(self._manifest, map(max, sequences))
         with self._lock:
             results = self._encoder(sequences)
         if not np.isfinite(results).all():
             raise ActivationOverflowError
         return results
 
-    def produce(self, prompt: Sequence[int], sampling: Sampling, emit: Emit, pictures: Sequence[Image] = ()) -> None:
+    def produce(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        emit: Emit,
+        pictures: Sequence[Image] = (),
+        constraint: Constraint | None = None,
+    ) -> None:
         """`generate` without its checks or its thread, for ggmlc's own use."""
         with self._lock, system_errors():
-            self._generator(self.pictures.expanded(prompt, pictures) if self.pictures else prompt, sampling, emit)
+            tokens = self.pictures.expanded(prompt, pictures) if self.pictures else prompt
+            if constraint:  # GenAI's own grammars pass over keywords that they lack
+                self._loop(tokens, sampling, emit, constraint)
+            else:
+                self._generator(tokens, sampling, emit)
+
+    @system_errors()
+    def prepare(self) -> None:
+        """Load the model onto its device now, and not at the first request."""
+        with self._lock:
+            _ = self._generator if self._manifest.task == Task.GENERATE else self._encoder
 
     @cached_property
     def pictures(self) -> PicturePrompts | None:
         """For ggmlc's own use. None if the model reads no pictures."""
-        if not (vision := self.artifact.manifest.vision):
+        if not (vision := self._manifest.vision):
             return None
         from ggmlc.runtime.picture_prompts import PicturePrompts  # it loads Pillow
 
@@ -228,32 +257,21 @@ class Model:
 
     def read_pictures(self, images: Iterable[Picture] | Picture) -> list[Image]:
         """At the size that the model takes, for ggmlc's own use."""
-        if isinstance(images, list | tuple) and not images:
-            return []
-        if not self.pictures:
-            raise GgmlcError("This artefact reads no pictures.", "Compile the model with --mmproj and its projector.")
-        return self.pictures.read(images)
-
-    def _chat_prompt(self, messages: Sequence[dict[str, Any]], last: list[Image]) -> tuple[str, list[Image]]:
-        """The text, with a marker for each picture, and the pictures of all the messages."""
-        if fault := self._template_fault:
-            raise GgmlcError(f"The chat template does not run. {fault}", TEMPLATE_ADVICE)
-        marked, pictures = list(messages), []
-        for index, message in enumerate(marked):
-            if isinstance(message, dict) and isinstance(content := message.get("content"), str):  # the rest is refused
-                own = self.read_pictures(message.get("images") or ()) + last * (index == len(marked) - 1)
-                content = self.pictures.marked(content, len(own)) if self.pictures else content
-                marked[index] = {key: value for key, value in message.items() if key != "images"} | {"content": content}
-                pictures += own
-        return self.tokenizer.chat_prompt(marked), pictures
+        return self._prompts.read_pictures(images)
 
     @cached_property
-    def _template_fault(self) -> str | None:
-        return None if self.artifact.manifest.template_runs else template_fault(self.artifact.path)
+    def _prompts(self) -> Prompts:
+        return Prompts(self._manifest, self.tokenizer, self.pictures)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        from ggmlc.runtime.grammar import Grammars
+
+        return Grammars(self.artifact.path, self.tokenizer.stop_tokens)
 
     @property
     def _pooled(self) -> Pooled:
-        if (pooled := self.artifact.manifest.pooled) is None:
+        if (pooled := self._manifest.pooled) is None:
             raise DamagedArtifactError("The manifest does not say how the model reads a text.")
         return pooled
 
@@ -267,33 +285,23 @@ class Model:
 
     @cached_property
     def _generator(self) -> Generator:
-        if native := self.session.generator(self._speculation):
-            return native
+        return self.session.generator(self._speculation) or self._loop
+
+    @cached_property
+    def _loop(self) -> SamplingLoop:
         if fast := self.session.fast_runner():
             return SamplingLoop(fast)
-        self._loop = SamplingLoop(self._runner)
-        return self._loop
+        self._loop_on_runner = SamplingLoop(self._runner)
+        return self._loop_on_runner
 
-    def _require_within(
-        self, count: int, limit: int, name: str, what: str = "The text", remedy: str = "Shorten it"
-    ) -> None:
-        if count <= limit:
-            return
-        limits = self.artifact.manifest.limits
-        if limit == limits.prompt < limits.context:
-            remedy += ", or compile the model with a larger --prompt-limit"
-        elif limits.context < self.artifact.manifest.model.trained_context:
-            remedy += ", or compile the model with a larger --context"
-        raise GgmlcError(f"{what} has {count:,} tokens, and the artefact's {name} is {limit:,}.", f"{remedy}.")
 
-    def _checked(self, tokens: Iterable[int]) -> list[int]:
-        """Runtimes read past their tables, or return zeros, for an id that is out of range."""
-        ids, size = list(map(operator.index, tokens)), self.artifact.manifest.model.vocabulary
-        if not ids:
-            raise GgmlcError("The prompt is empty.", "Give at least one token.")
-        if strays := [token for token in ids if not 0 <= token < size]:
-            raise GgmlcError(f"There is no token {strays[0]}.", f"Give ids from 0 to {size - 1}.")
-        return ids
+def _messages(prompt: str | Sequence[Mapping[str, Any]], system: str | None) -> object:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not system:
+        return messages
+    if any(isinstance(each, Mapping) and each.get("role") in ("system", "developer") for each in messages):
+        raise GgmlcError("There is both `system` and a system message.", "Give only one of them.")
+    return [{"role": "system", "content": system}, *messages]
 
 
 def _memory_warning(artifact: Artifact) -> list[str]:

@@ -1,29 +1,19 @@
 """An artefact's tokenizer."""
 
 import json
-import os
 import re
-import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from threading import Lock
+from typing import Any
 
-import msgspec
-
-from ggmlc.support.errors import GgmlcError, quoted
+from ggmlc.runtime.chat.template import ChatTemplate
+from ggmlc.support.errors import GgmlcError
 from ggmlc.support.openvino_library import genai
-from ggmlc.tokenizer.chat_template import template_complaint
+from ggmlc.tokenizer.limits import MAX_PROMPT_SIZE, too_long_prompt
 
-MAX_PROMPT_SIZE = 8_000_000  # characters: about two million tokens
 _BATCH_SIZE = 100_000  # characters
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_STDERR, _STDERR_LOCK = 2, Lock()
-
-
-class _Message(msgspec.Struct):
-    role: str
-    content: str
 
 
 class Tokenizer:
@@ -32,13 +22,11 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._genai = genai.Tokenizer(folder)
         self._lock = Lock()  # GenAI keeps the options of its calls in a map that it does not guard
-        self._template_probed = False
-        if "\r" in self._genai.chat_template:  # as after a Git checkout on Windows; Jinja reads every line end as \n
-            self._genai.set_chat_template(self._genai.chat_template.replace("\r\n", "\n"))
-        self.has_chat_template = bool(self._genai.chat_template)
-        self.stop_tokens: tuple[int, ...] = tuple(
-            json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"]
-        )
+        self._template = ChatTemplate.of(folder)
+        self.has_chat_template = self._template is not None
+        self.defaults: dict[str, Any] = json.loads((folder / "generation_config.json").read_bytes())  # for generating
+        self.stop_tokens: tuple[int, ...] = tuple(self.defaults["eos_token_id"])
+        self._hidden: dict[str, int | None] = {}
         prefixed = json.loads((folder / "tokenizer_config.json").read_bytes()).get("add_prefix_space")
         self._prefix = " " if prefixed else ""
 
@@ -68,30 +56,20 @@ class Tokenizer:
         return whole[: whole.index(bare[0])] if bare else []
 
     def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
-        return self._encode(self.chat_prompt(messages), add_special_tokens=False)
+        return self.encode(self.chat_template().render(messages), whole=False)
 
-    def chat_prompt(self, messages: Sequence[dict[str, str]]) -> str:
-        """The prompt for the assistant's next turn. It starts with BOS, if the model takes one."""
-        if not self.has_chat_template:
+    def chat_template(self) -> ChatTemplate:
+        if not self._template:
             raise GgmlcError("The model has no chat template.", "Give it a raw prompt, or compile it with a template.")
-        try:
-            checked = msgspec.convert(list(messages), list[_Message])
-        except msgspec.ValidationError as error:
-            raise GgmlcError(
-                f"The messages are malformed: {error}.", 'Give a list like [{"role": "user", "content": "Hello"}].'
-            ) from None
-        _check_text("".join(message.role + message.content for message in checked))
-        try:
-            # GenAI probes a template before its first use, and prints its failures with the template's raw text.
-            with nullcontext() if self._template_probed else _stderr_discarded():
-                prompt = self._genai.apply_chat_template(list(messages), add_generation_prompt=True)
-            self._template_probed = True
-        except RuntimeError as error:
-            raise GgmlcError(
-                f"The chat template fails with {quoted(template_complaint(error), 200)}.",
-                "Change the messages, or compile the model with another template.",
-            ) from error
-        return str(prompt)
+        return self._template
+
+    def control_tokens(self, spellings: Sequence[str]) -> dict[int, str]:
+        """Those of the spellings that are tokens which `decode` hides."""
+        for text in spellings:
+            if text not in self._hidden:
+                first, *others = self.encode(text, whole=False) or [0, 0]
+                self._hidden[text] = None if others or self.decode([first]) else first
+        return {token: text for text in spellings if (token := self._hidden[text]) is not None}
 
     def decode(self, ids: Iterable[int]) -> str:
         """Without control tokens, or the space that `encode` put first."""
@@ -102,15 +80,20 @@ class Tokenizer:
             text: str = self._genai.decode(tokens)
         return text.removeprefix(self._prefix)
 
-    def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text of `ids` as they arrive, in whole characters.
+    def stream(self, ids: Iterable[int], after: Sequence[int] = (), spelt: Mapping[int, str] = {}) -> Iterator[str]:
+        """The text of `ids` as they arrive, in whole characters, and with the control tokens that are `spelt`.
 
         Text that continues the tokens `after` keeps its first space, which SentencePiece drops from a new text.
         """
         # Each piece is decoded behind the one before it, since a token may read differently at the start of a text.
-        previous, pending = list(after), []
+        previous = list(after)
+        pending: list[int] = []
         shown = len(self.decode(previous))
         for token in ids:
+            if token in spelt:
+                yield self.decode(previous + pending)[shown:] + spelt[token]
+                pending = []
+                continue
             pending.append(token)
             piece = self.decode(previous + pending)[shown:]
             if piece and not piece.endswith(_INCOMPLETE):
@@ -128,20 +111,7 @@ class Tokenizer:
 
 def _check_text(text: str) -> None:
     if len(text) > MAX_PROMPT_SIZE:
-        raise GgmlcError(f"The prompt has over {MAX_PROMPT_SIZE:,} characters, which is the limit.", "Shorten it.")
+        raise too_long_prompt()
     # Python keeps the undecodable bytes of a command line as lone surrogates, which GenAI cannot take.
     if re.search(r"[\ud800-\udfff]", text):
         raise GgmlcError("The prompt is not valid Unicode.", "Give it as UTF-8.")
-
-
-@contextmanager
-def _stderr_discarded() -> Iterator[None]:
-    if sys.__stderr__ is None:  # a program without a console
-        yield
-        return
-    with _STDERR_LOCK, Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(_STDERR), "wb") as original:
-        os.dup2(nowhere.fileno(), _STDERR)
-        try:
-            yield
-        finally:
-            os.dup2(original.fileno(), _STDERR)

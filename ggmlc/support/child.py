@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from threading import Thread
+from threading import Event, Thread
 from typing import Any, Concatenate, NamedTuple, Self
 
 from ggmlc.support.errors import GgmlcError, OutOfMemoryError, is_out_of_memory, last_line, quoted
@@ -24,7 +24,7 @@ _WATCH_INTERVAL = 0.02
 
 
 class Budget(NamedTuple):
-    """The time and the memory that a child may use in its whole life."""
+    """The time and the memory that a child may use for one call, or to start."""
 
     seconds: float
     memory: int
@@ -66,9 +66,12 @@ class Child[T]:
         self._logger.start()
         self.close = weakref.finalize(self, _stop, self._process, self._logger)
         self._stopped_because: str | None = None
-        if budget:
-            Thread(target=self._enforce, args=[budget], daemon=True).start()
+        self._budget = budget
         self._exchange(make)
+
+    @property
+    def alive(self) -> bool:
+        return self.close.alive and self._process.poll() is None
 
     def __enter__(self) -> Self:
         return self
@@ -81,6 +84,9 @@ class Child[T]:
         return result
 
     def _exchange(self, request: object) -> Any:
+        answered = Event()
+        if self._budget:
+            Thread(target=self._enforce, args=[self._budget, answered], daemon=True).start()
         try:
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
@@ -95,6 +101,8 @@ class Child[T]:
             self._stopped_because, self._next_step = "was interrupted", "Load the model again."
             self.close()
             raise
+        finally:
+            answered.set()
         if failure is None:
             return result
         if isinstance(failure, GgmlcError):
@@ -103,13 +111,13 @@ class Child[T]:
         log = [line.decode(errors="replace").rstrip() for line in self._log]
         raise ChildError(f"{self._what} {failure}.{self._explain(log)}", self._next_step)
 
-    def _enforce(self, budget: Budget) -> None:
+    def _enforce(self, budget: Budget, answered: Event) -> None:
         import psutil
 
         deadline = time.monotonic() + budget.seconds
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(self._process.pid)
-            while self._process.poll() is None:
+            while not answered.wait(_WATCH_INTERVAL):
                 # On Windows, the Python of a virtual environment is a launcher that starts the real one.
                 if sum(member.memory_info().rss for member in (process, *process.children())) > budget.memory:
                     self._stopped_because = f"needed over {budget.memory >> 20} MiB of memory"
@@ -117,7 +125,6 @@ class Child[T]:
                     self._stopped_because = f"did not finish within {budget.seconds:g} seconds"
                 if self._stopped_because:
                     self._process.kill()
-                time.sleep(_WATCH_INTERVAL)
 
 
 def _stop(process: Any, logger: Thread) -> None:

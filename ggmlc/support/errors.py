@@ -47,6 +47,10 @@ class DamagedArtifactError(GgmlcError):
         super().__init__(cause, next_step)
 
 
+class TooLongError(GgmlcError):
+    """A text has more tokens than the artefact takes."""
+
+
 class OutOfMemoryError(GgmlcError):
     def __init__(
         self,

@@ -33,6 +33,10 @@ class Sampling(Struct, frozen=True):
     temperature: float
     seed: int
     stop_tokens: tuple[int, ...]
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0  # for each token that is in the prompt or the answer
 
 
 class Speculation(Struct, frozen=True):
@@ -76,7 +80,7 @@ class Session(ABC):
         return None
 
     def fast_runner(self) -> Runner | None:
-        """The runner to generate with, if the runtime's default precision is lower than that of `runner`."""
+        """The runner for ggmlc's own loop, if the runtime's default precision is lower than that of `runner`."""
         return None
 
     def generator(self, speculation: Speculation | None) -> Generator | None:

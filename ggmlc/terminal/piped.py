@@ -4,9 +4,9 @@ import io
 import sys
 from threading import Timer
 
-from ggmlc.runtime.tokenizer import MAX_PROMPT_SIZE
 from ggmlc.support.errors import GgmlcError
 from ggmlc.terminal import output
+from ggmlc.tokenizer.limits import MAX_PROMPT_SIZE
 
 _MAX_LINES_SIZE = 200_000_000  # characters
 _PATIENCE = 3.0  # seconds

@@ -30,6 +30,12 @@ def print_artifact(artifact: Artifact, seconds: float) -> None:
     output.result("Run it ", _COMMANDS[manifest.task].format(argument))
 
 
+def artifact_report(artifact: Artifact, seconds: float) -> dict[str, object]:
+    notes = [note.replace(OWN_FOLDER, output.command(str(artifact.path))) for note in artifact.notes]
+    facts = {"path": str(artifact.path), "size": artifact.size, "seconds": round(seconds, 3)}
+    return facts | {"notes": notes, "manifest": artifact.manifest}
+
+
 def print_verification(report: Verification) -> None:
     from ggmlc.driver.verify.comparison import PooledComparison
 

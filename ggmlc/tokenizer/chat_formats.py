@@ -1,52 +1,57 @@
-"""Chat templates for files that have none, and a default system prompt for any template."""
+"""Chat templates for files that only name a format or have none, and a default system prompt for any template."""
 
 import json
 import re
+import tomllib
+from functools import cache
+from importlib.resources import files
+from typing import Any
 
-_SYSTEM_FIRST = """\
-{% if messages[0].role == 'system' %}{% set system = messages[0].content + '\\n\\n' %}{% set turns = messages[1:] %}\
-{% else %}{% set system = '' %}{% set turns = messages %}{% endif %}"""
-_OPENING = "{{ (system if loop.first else '') + m.content }}"
-
-
-def _turns(turn: str, assistant: str, messages: str = "messages") -> str:
-    return f"{{% for m in {messages} %}}{turn}{{% endfor %}}{{% if add_generation_prompt %}}{assistant}{{% endif %}}"
-
-
-def _gemma(start: str, end: str, messages: str, content: str) -> str:
-    turn = f"{start}{{{{ 'model' if m.role == 'assistant' else m.role }}}}\n{content}{end}\n"
-    return _turns(turn, f"{start}model\n", messages)
-
-
-# By a marker that only this format has.
-_FORMATS = {
-    "<|start_header_id|>": _turns(
-        "<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content }}<|eot_id|>",
-        "<|start_header_id|>assistant<|end_header_id|>\n\n",
-    ),
-    "<start_of_turn>": _SYSTEM_FIRST + _gemma("<start_of_turn>", "<end_of_turn>", "turns", _OPENING),
-    "<|turn>": _gemma("<|turn>", "<turn|>", "messages", "{{ m.content }}"),
-    "<|channel|>": _turns(
-        "<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' else '' }}"
-        "<|message|>{{ m.content }}<|end|>",
-        "<|start|>assistant",
-    ),
-    "[SYSTEM_PROMPT]": _turns(
-        "{% if m.role == 'system' %}[SYSTEM_PROMPT]{{ m.content }}[/SYSTEM_PROMPT]"
-        "{% elif m.role == 'user' %}[INST]{{ m.content }}[/INST]{% else %}{{ m.content }}</s>{% endif %}",
-        "",
-    ),
-    "<|im_sep|>": _turns(
-        "<|im_start|>{{ m.role }}<|im_sep|>{{ m.content }}<|im_end|>", "<|im_start|>assistant<|im_sep|>"
-    ),
-    "<|im_start|>": _turns("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n", "<|im_start|>assistant\n"),
+# Each of these formats by a marker that those after it lack.
+FORMAT_WITH_MARKER = {
+    "<|start_header_id|>": "llama3",
+    "<start_of_turn>": "gemma",
+    "<|turn>": "gemma4",
+    "<|channel|>": "gpt-oss",
+    "[SYSTEM_PROMPT]": "mistral-v7-tekken",
+    "<|im_sep|>": "phi4",
+    "<|im_start|>": "chatml",
 }
-MARKERS = tuple(_FORMATS)
+_ROLES = ("system", "user", "assistant")
 
 
-def template_with(marker: str) -> str:
-    """The plain form of a chat format, without tools."""
-    return _FORMATS[marker]
+@cache
+def formats() -> dict[str, dict[str, Any]]:
+    listed = tomllib.loads(files(__package__).joinpath("chat_formats.toml").read_text(encoding="utf-8"))
+
+    def whole(entries: dict[str, Any]) -> dict[str, Any]:
+        return whole(listed[entries["like"]]) | entries if "like" in entries else entries
+
+    return {name: whole(entries) for name, entries in listed.items()}
+
+
+def named_template(name: str) -> str | None:
+    """The plain form of a chat format, without tools. None if `name` is no format's."""
+    if "{" in name or not (entries := formats().get(name.strip())):
+        return None
+
+    def message(role: str, content: str = "m.content", before: str = "") -> str:
+        opening, closing = (entries.get(role) or entries["turn"]).replace("{role}", role).split("{text}")
+        text = f"({content} | trim)" if role in entries.get("trims", "") else content
+        return f"{_literal(opening)} + {before}{text} + {_literal(closing)}"
+
+    template = _printed(entries.get("opening", "")) + "{% set system = '' %}{% set turns = messages %}"
+    template += "{% if messages[0].role != 'system' %}" + _printed(entries.get("no_system", ""))
+    if entries.get("inner_system"):
+        system = message("system", "messages[0].content")
+        template += f"{{% else %}}{{% set system = {system} %}}{{% set turns = messages[1:] %}}"
+    template += "{% endif %}{% for m in turns %}"
+    for role in _ROLES:
+        written = message(role, before="(system if loop.first else '') + " * (role == "user"))
+        template += f"{{% if m.role == '{role}' %}}{{{{ {written} }}}}{{% endif %}}"
+    return (
+        template + f"{{% endfor %}}{{% if add_generation_prompt %}}{_printed(entries.get('prompt', ''))}{{% endif %}}"
+    )
 
 
 def with_system_prompt(template: str, prompt: str) -> str:
@@ -57,6 +62,10 @@ def with_system_prompt(template: str, prompt: str) -> str:
     else:
         added = f"[{{'role': 'system', 'content': {_literal(prompt)} }}] + messages"
     return f"{{% if messages[0].role != 'system' %}}{{% set messages = {added} %}}{{% endif %}}{{{{ '' }}}}{template}"
+
+
+def _printed(text: str) -> str:
+    return f"{{{{ {_literal(text)} }}}}"
 
 
 def _literal(text: str) -> str:

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import ggmlc
-from ggmlc.runtime.generation import SamplingLoop
+from ggmlc.runtime.sampling import SamplingLoop
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.session import Sampling
 from tests.helpers import cases

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ggmlc.runtime.template_trial import template_fault
+from ggmlc.runtime.chat.trial import try_template
 from ggmlc.runtime.tokenizer import Tokenizer
 from ggmlc.support.errors import GgmlcError
 from ggmlc.support.openvino_library import genai
@@ -32,6 +32,8 @@ def with_template(template: str | None, folder: Path, adds_bos: bool = True) -> 
         (TURNS + ":\n", True, "<s>[Hi]>:"),
         ("{% if a is undefined and messages is not undefined %}" + TURNS + "{% endif %}", False, "[Hi]>"),
         ("{{ messages[0]['role'] | capitalize }}" + TURNS, False, "User[Hi]>"),
+        ("{{ ('a/b'.split('/')|first).strip() }}" + TURNS, False, "a[Hi]>"),
+        ("{{ ['é'] | tojson(ensure_ascii=False) }}" + TURNS, False, '["é"][Hi]>'),
         ("a is undefined{{ ' is undefined' }}" + TURNS, False, "a is undefined is undefined[Hi]>"),
         ('{{ ("a"\n  "b" + "\n") }}"\n"' + TURNS, False, 'ab\n"\n"[Hi]>'),
     ],
@@ -47,7 +49,7 @@ def test_prompt(template: str, adds_bos: bool, prompt: str, tmp_path: Path) -> N
 def test_no_template(tmp_path: Path) -> None:
     tokenizer = with_template(None, tmp_path)
     assert not tokenizer.has_chat_template
-    assert template_fault(tmp_path) is None
+    assert try_template(tmp_path) == (True, [])
     with pytest.raises(GgmlcError, match="no chat template"):
         tokenizer.encode_chat(CHAT)
 
@@ -68,24 +70,40 @@ def test_a_template_cannot_write_to_the_terminal(tmp_path: Path, capfd: pytest.C
 
 def test_a_sound_template_has_no_fault(tmp_path: Path) -> None:
     with_template(TURNS, tmp_path)
-    assert template_fault(tmp_path) is None
+    assert try_template(tmp_path) == (True, [])
 
 
 @pytest.mark.parametrize(
     ("template", "fault"),
     [
-        ("{% for %}", "GenAI reports 'Expected"),
-        ("{{ ''.__class__.mro() }}", "GenAI reports"),
+        ("{% for %}", 'fails with "Expected an expression'),
+        ("{{ ''.__class__.mro() }}", "is unsafe"),
         ("Hello", "without the user's message"),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "crashed"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{% set n = namespace(s='x') %}{% for i in range(60) %}{% set n.s = n.s + n.s %}{% endfor %}", "memory"),
     ],
 )
 def test_fault(template: str, fault: str, tmp_path: Path) -> None:
     with_template(template, tmp_path)
-    assert fault in (template_fault(tmp_path) or "")
+    runs, (note,) = try_template(tmp_path)
+    assert (runs, fault in note, "--chat-template" in note) == (False, True, True)
+
+
+@pytest.mark.parametrize(
+    ("condition", "action", "note"),
+    [
+        ("'</think>' in m.content", "m.content.split('>', 1)", "with reasoning, GenAI reports 'split method"),
+        ("m.role == 'tool' and tools", "tools[0].function.name + 1", "A chat with a tool's result will fail"),
+    ],
+)
+def test_a_template_that_fails_only_later_is_noted(condition: str, action: str, note: str, tmp_path: Path) -> None:
+    with_template(
+        f"{{{{ tools }}}}{{% for m in messages if {condition} %}}{{{{ {action} }}}}{{% endfor %}}{TURNS}", tmp_path
+    )
+    verdict = try_template(tmp_path)
+    assert verdict.runs and note in verdict.notes[0]
 
 
 def test_an_endless_template_is_stopped(tmp_path: Path) -> None:
     with_template("{% set r = range(9999) %}" + "{% for i in r %}" * 4 + "{% endfor %}" * 4, tmp_path)
-    assert template_fault(tmp_path, seconds=2) == "GenAI's template engine did not finish within 2 seconds."
+    assert try_template(tmp_path, seconds=2).notes[0].startswith("The chat template did not finish within 2 seconds.")

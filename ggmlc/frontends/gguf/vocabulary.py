@@ -45,6 +45,14 @@ _INFILL_ENDS = {
     "fim_sep": "<|file_sep|>",
 }
 _CHANNEL_MARKERS = "<|start|> <|channel|> <|constrain|> <|message|>"
+# Each key's name in generation_config.json, and its largest value.
+_SAMPLING = {
+    "temp": ("temperature", 100),
+    "top_k": ("top_k", 1 << 24),
+    "top_p": ("top_p", 1),
+    "min_p": ("min_p", 0.999),
+    "penalty_repeat": ("repetition_penalty", 100),
+}
 
 
 def read_vocabulary(metadata: Metadata) -> Vocabulary:
@@ -79,9 +87,20 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         stop_tokens=stop_tokens,
         space_eaters=_space_eaters(tokens, metadata.text("general.name", "")),
         chat_template=metadata.text("tokenizer.chat_template", "") or None,
+        generation=_sampling_defaults(metadata.under("general.sampling")),
         separators=tuple(token for token in (eos if adds_eos else None, separator) if token is not None),
         rank_template=metadata.text("tokenizer.chat_template.rerank", "") or None,
     )
+
+
+def _sampling_defaults(keys: Metadata) -> dict[str, object]:
+    """A value that is out of range, such as a `top_k` of -1, turns its sampler off."""
+    values = ((name, keys.get(key), most) for key, (name, most) in _SAMPLING.items())
+    return {
+        name: int(value) if name == "top_k" else float(f"{value:.6g}")
+        for name, value, most in values
+        if isinstance(value, int | float) and 0 < value <= most
+    }
 
 
 class _Tokens:

@@ -14,6 +14,15 @@ from ggmlc.targets.session import Emit, Sampling
 _SUSPECT = 0
 _SUSPECTS_IN_A_ROW = 4
 _COLD, _MOST_TIES = 1e-3, 20  # at this temperature, sound logits leave a chance to at most so many tokens
+_EVERY_TOKEN = 2**63 - 1
+# GenAI would take these from the folder's generation_config.json.
+NO_FOLDER_DEFAULTS: dict[str, object] = {
+    "top_k": _EVERY_TOKEN,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "stop_strings": set(),
+}
 
 
 def as_batch(tokens: Sequence[int]) -> Any:
@@ -32,6 +41,10 @@ class PipelineGenerator:
                 max_new_tokens=end - len(text),
                 do_sample=sampling.temperature > 0,
                 temperature=sampling.temperature or 1.0,
+                top_k=sampling.top_k or _EVERY_TOKEN,
+                top_p=sampling.top_p,
+                min_p=sampling.min_p,
+                repetition_penalty=sampling.repeat_penalty,
                 rng_seed=sampling.seed,
                 stop_token_ids=set(sampling.stop_tokens),
                 ignore_eos=not sampling.stop_tokens,
@@ -51,7 +64,7 @@ class PipelineGenerator:
 
     def _config(self, **settings: object) -> Any:
         config = self._pipeline.get_generation_config()
-        config.update_generation_config(**settings, **self._settings)
+        config.update_generation_config(**NO_FOLDER_DEFAULTS | settings, **self._settings)
         return config
 
 

@@ -16,7 +16,7 @@ from ggmlc.targets.feeds import Execute, Feeds, PictureToken, seeing_feeds, text
 from ggmlc.targets.host_cache import HostCacheSession
 from ggmlc.targets.openvino.caches import weightless_cache
 from ggmlc.targets.openvino.encoding import BatchEncoder, genai_results
-from ggmlc.targets.openvino.generation import PipelineGenerator, as_batch
+from ggmlc.targets.openvino.generation import NO_FOLDER_DEFAULTS, PipelineGenerator, as_batch
 from ggmlc.targets.openvino.traits import KERNELS_KEPT, Traits
 from ggmlc.targets.openvino.writer import BEAMS, CACHE_PRECISION, language_name, weights_name, xml_name
 from ggmlc.targets.session import Device, Emit, Encoder, Generator, Runner, Sampling, Session, Speculation
@@ -159,8 +159,7 @@ class OpenVinoSession(Session):
             return OpenVinoRunner(compiled, self.device, _carried(self.artifact), self._feeds(precise=True))
 
     def fast_runner(self) -> Runner | None:
-        """GenAI's pipeline for pictures takes no ids, so ggmlc generates by itself."""
-        if not self.artifact.manifest.vision:
+        if not self._traits:
             return None
         core = ov.Core()
         with reported("load the model", self.device):
@@ -209,7 +208,7 @@ class OpenVinoSession(Session):
         return properties
 
     def generator(self, speculation: Speculation | None) -> Generator | None:
-        if not self._traits or self.artifact.manifest.vision:
+        if not self._traits or self.artifact.manifest.vision:  # GenAI's pipeline for pictures takes no ids
             return None
         properties, guessing = self.pipeline_properties(speculation), {}
         with reported("load the model", self.device):
@@ -235,7 +234,8 @@ class OpenVinoSession(Session):
         properties = self._precise if precise else {}  # and no others, as in a user's own program
         with reported("generate", self.device):
             pipeline = genai.LLMPipeline(self.artifact.path, self.device, **properties)
-            return [pipeline.generate(as_batch(ids), max_new_tokens=1, ignore_eos=True).tokens[0][0] for ids in prompts]
+            choose = partial(pipeline.generate, max_new_tokens=1, ignore_eos=True, **NO_FOLDER_DEFAULTS)
+            return [choose(as_batch(ids)).tokens[0][0] for ids in prompts]
 
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
         return probe_layers(self.artifact, tokens)

@@ -1,0 +1,1 @@
+"""OpenAI's API over HTTP, as a thin layer on `Model`."""

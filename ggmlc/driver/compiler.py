@@ -46,7 +46,9 @@ def build(
     progress: Progress,
 ) -> Artifact:
     if output.suffix == ".gguf":  # GenAI would take the folder for a GGUF file
-        raise GgmlcError("The output is a folder of several files, and not a GGUF file.", "Name it without .gguf.")
+        raise GgmlcError(
+            "The output is a folder of several files, and not a GGUF file.", "Choose another --output, without .gguf."
+        )
     text = UserText(Path(options.calibration)) if options.calibrates and options.calibration else None
     planner = Planner(source, target, options, observe=dump_into(Path(options.dump_ir)) if options.dump_ir else None)
     plan = planner.plan  # before calibration, so that a refusal need not wait for it

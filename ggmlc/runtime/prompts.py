@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from ggmlc.runtime.picture_prompts import PicturePrompts
 
+MAX_PICTURES = 128  # in a conversation; each is held at the model's size, however small it came
 _ANSWER_SHARE = 4  # a conversation that is cut leaves this part of the context for the answer
 
 
@@ -54,6 +55,8 @@ class Prompts:
 
         def mark(text: str, images: Any) -> str:
             pictures.extend(own := self.read_pictures(images))
+            if len(pictures) > MAX_PICTURES:
+                raise GgmlcError(f"The messages have over {MAX_PICTURES} pictures, the limit.", "Leave some out.")
             return self._marked(text, len(own))
 
         *earlier, final = read_messages(given, mark)

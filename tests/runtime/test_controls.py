@@ -53,6 +53,7 @@ def noise(request, case_file, tmp_path_factory):
     ("options", "kept", "temperature"),
     [
         ({}, "a", 1),
+        ({"temperature": 0, "top_k": 3, "top_p": 0.9}, "a", 1),
         ({"temperature": 1}, "abcd", 1),
         ({"top_k": 0}, "abcdf", 2),
         ({"temperature": 1, "top_k": 0}, "abcd", 1),

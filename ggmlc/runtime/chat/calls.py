@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -20,6 +20,7 @@ _XML = re.compile(r"<function=([^>]++)>(.*?)</function>", re.DOTALL)
 _XML_ARGUMENT = re.compile(r"\s*+<parameter=([^>]++)>\n?(.*?)\n?</parameter>\s*+", re.DOTALL)
 _GEMMA = re.compile(r"call:([\w.-]++)(\{.*?)(?:<tool_call\|>|\Z)", re.DOTALL)
 _GEMMA_TEXT_OR_KEY = re.compile(r'<\|"\|>(.*?)<\|"\|>|(?<=[{,])\s*+([^\s:,{}\[\]<"][^:,{}\[\]<]*+)(?=:)', re.DOTALL)
+_DECODER = json.JSONDecoder(strict=False)  # models write line ends in strings unescaped
 
 
 class ToolCall(Struct, frozen=True):
@@ -77,6 +78,7 @@ def parse_calls(text: str, tools: Sequence[Tool]) -> tuple[list[ToolCall], str]:
             found, after = _next_calls(text, _past_markers(text, end), schemas)
             if not found or not all(isinstance(arguments, dict) and name in list(schemas) for name, arguments in found):
                 break
+            json.dumps(found, ensure_ascii=False, allow_nan=False).encode()  # no lone surrogate, and no infinity
             calls += [ToolCall(name, arguments) for name, arguments in found]
             end = after
     rest = text[end:]
@@ -126,10 +128,3 @@ def _takes_text(schema: object) -> bool:
         case {"enum": list(values)}:
             return any(isinstance(value, str) for value in values)
     return False
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
-_DECODER = json.JSONDecoder(parse_constant=_not_json, strict=False)  # models write line ends in strings unescaped

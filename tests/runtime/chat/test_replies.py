@@ -66,11 +66,12 @@ def test_reply(prompt, reply, expected):
         f"<tool_call>{NAMED[:-2]}",
         f"<tool_call>{NAMED.replace('weather', 'other')}</tool_call>",
         '<tool_call>{"name": "weather", "arguments": {"days": NaN}}',
+        r'{"name": "weather", "arguments": {"city": "\ud800"}}',
         '{"name": ["weather"]}',
         "<tool_call><function=weather><parameter=city>cut</function>",
         "<tool_call>" + "[" * 200_000,
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_no_whole_call_of_a_known_tool_stays_text(reply):
     assert read([reply]) == ("", reply, [])

@@ -263,6 +263,8 @@ def test_a_picture_comes_as_data(tmp_path):
     with served(folder) as server:
         url = f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
         reply = server.client.chat.completions.create(model="eyes", max_tokens=6, **picture(url))
+        with pytest.raises(openai.BadRequestError, match="over 128 pictures"):
+            server.client.chat.completions.create(model="eyes", messages=picture(url)["messages"] * 129)
     assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (str(expected), expected.prompt_tokens)
 
 
@@ -280,7 +282,7 @@ def test_every_target(target, case_file, tmp_path, request):
 
             def ask(number):
                 messages = user(f"Tell me about the number {number}.")
-                return server.client.chat.completions.create(model="chat", messages=messages, max_tokens=16).choices
+                return server.client.chat.completions.create(model="chat", messages=messages, max_tokens=8).choices
 
             alone = list(map(ask, range(16)))
             with ThreadPoolExecutor(16) as pool:

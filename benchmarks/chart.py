@@ -14,6 +14,8 @@ PEERS = ("GGUF frontend", "GGUF reader", "llama.cpp", "gguf-dump")
 GREEN, RED, BLUE = "#2a7f62", "#b5533c", "#3d64a8"
 MAKERS = {"ggmlc": (GREEN, "o"), "optimum-intel": (RED, "s"), "llama.cpp": (BLUE, "^")}
 SHORTER = {
+    "those and GPTQ": "GPTQ",
+    " in groups of 64": ", groups of 64",
     " --calibration none": ", uncalibrated",
     " --group-size": ", groups of",
     "int4 per channel": "int4",
@@ -60,7 +62,8 @@ def token_ms(kind, weights="exact", group_size=None):
 def speed_of(maker, label):
     if maker == "llama.cpp":
         return token_ms(label)
-    return token_ms("Q8_0", label[:4], 128 if "group" in label else None)
+    group = re.search(r"group\D+(\d+)", label)
+    return token_ms("Q8_0", label[:4], group and int(group[1]))
 
 
 def quantising():
@@ -72,7 +75,7 @@ def quantising():
             label = label.replace(long, short)
         for axes, place in zip(panels, places, strict=True):
             axes.scatter(place, float(kl), color=MAKERS[maker][0], marker=MAKERS[maker][1], label=maker)
-            lift = -7 if maker == "ggmlc" and float(kl) > 0.4 else -3
+            lift = -9 if (maker == "ggmlc" and float(kl) > 0.4) or "GPTQ" in label else -3
             axes.annotate(label, (place, float(kl)), (6, lift), textcoords="offset points", color=MAKERS[maker][0])
     panels[0].set(yscale="log", ylabel="KL divergence of SmolLM2-135M from F16")
     panels[0].set(xlabel="Estimated ms for a token of a 1B model, on Lunar Lake's NPU")

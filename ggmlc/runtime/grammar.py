@@ -32,7 +32,9 @@ class Grammars:
         try:
             text = json.dumps({**schema, "x-guidance": _OPTIONS}, allow_nan=False)
         except TypeError, ValueError, RecursionError:
-            raise GgmlcError("The schema is not a JSON object.", 'Give one such as {"type": "object"}.') from None
+            raise GgmlcError(
+                "The schema is not a JSON object, or holds NaN or infinity.", 'Give one such as {"type": "object"}.'
+            ) from None
         if len(text) > MAX_SCHEMA_SIZE:
             raise GgmlcError(f"The schema has over {MAX_SCHEMA_SIZE:,} characters, which is the limit.", _NEXT_STEP)
         # Forcing would tokenise the schema's own texts, and read a special token's spelling in them as that token.
@@ -52,7 +54,7 @@ class Constraint:
         """For each token, whether it may come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            reason = quoted(self._matcher.get_error().partition("\n")[0], 200)
+            reason = quoted(self._matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2], 200)
             raise GgmlcError(f"The schema cannot be enforced: {reason}.", _NEXT_STEP)
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 

@@ -14,7 +14,6 @@ PEERS = ("GGUF frontend", "GGUF reader", "llama.cpp", "gguf-dump")
 GREEN, RED, BLUE = "#2a7f62", "#b5533c", "#3d64a8"
 MAKERS = {"ggmlc": (GREEN, "o"), "optimum-intel": (RED, "s"), "llama.cpp": (BLUE, "^")}
 SHORTER = {
-    "those and GPTQ": "GPTQ",
     " in groups of 64": ", groups of 64",
     " --calibration none": ", uncalibrated",
     " --group-size": ", groups of",

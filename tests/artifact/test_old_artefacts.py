@@ -35,7 +35,9 @@ def test_format_1(unpacked, name):
     folder = unpacked(f"format-1/{name}")
     assert ggmlc.inspect(folder).manifest.format == 1
     assert ggmlc.verify(folder).verdict in ("match", "lossy")
-    assert len(str(ggmlc.load(folder).generate("Hi", max_tokens=4))) > 0
+    model = ggmlc.load(folder)
+    assert len(str(model.generate("Hi", max_tokens=4))) > 0
+    assert str(model.generate("a", raw=True, json_schema={"enum": [10, 25]})) in ("10", "25")
 
 
 @pytest.mark.parametrize(

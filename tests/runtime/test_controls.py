@@ -13,9 +13,11 @@ import ggmlc
 from ggmlc.support.errors import GgmlcError, TooLongError
 from ggmlc.terminal.chat import Conversation
 from ggmlc.terminal.streaming import Printer
+from tests.helpers.marks import VARIED
 from tests.helpers.talkers import saying, scripted
 from tests.helpers.tiny import TEMPLATE, decoder
 from tests.runtime.chat.test_replies import CALL, JSON, TOOLS
+from tests.runtime.test_isolation import NEAR_TIE
 from tests.tokenizer.helpers import BYTE_TOKENS
 
 FORMS = {"genai": {}, "loop": {"context": 512, "prefill_chunk": 64}}
@@ -215,3 +217,16 @@ def test_a_schema_holds_with_sentencepiece(tmp_path):
     for seed in range(6):
         answer = model.generate("a", raw=seed % 2, json_schema=SCHEMA, temperature=1.0, seed=seed)
         jsonschema.validate(json.loads(str(answer)), SCHEMA)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*VARIED, "lora-llama", "Q4_K"])
+def test_a_schema_that_rules_little_out_follows_the_logits(name, case_file, case_lora, tmp_path):
+    """On `cpu`, such a request runs a second copy of the graph, rewritten to give only the last logits."""
+    model = ggmlc.load(ggmlc.compile(case_file(name), "cpu", tmp_path / "out", lora=case_lora(name)))
+    digits = [model.tokenizer.encode(digit, whole=False)[0] for digit in "0123456789"]
+    for prompt in ("one", "two words", "one"):
+        answer = model.generate(prompt, raw=True, json_schema={"type": "string", "pattern": "^[0-9]{6}$"})
+        assert len(json.loads(str(answer))) == 6
+        logits = model.logits(model.tokenizer.encode(prompt) + answer.tokens)[-8:-2]
+        np.testing.assert_array_less(logits[:, digits].max(1) - logits[range(6), answer.tokens[1:7]], NEAR_TIE)

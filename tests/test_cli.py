@@ -300,5 +300,5 @@ def test_no_command_opens_a_connection_or_touches_telemetry_settings(cli, case_f
 
 
 def test_a_folder_is_not_named_like_a_gguf_file(case_file, tmp_path):
-    with pytest.raises(ggmlc.GgmlcError, match=r"Name it without \.gguf"):
+    with pytest.raises(ggmlc.GgmlcError, match=r"another --output, without \.gguf"):
         ggmlc.compile(case_file("llama"), "cpu", tmp_path / "small.gguf")

@@ -38,6 +38,7 @@ class Generation:
             self._read.append(part)
             yield part
         self._state.end()
+        self.close()  # the next request's thread then reuses this one's heap, and does not grow another
 
     @property
     def reasoning(self) -> str:
@@ -137,7 +138,6 @@ class _State:
     def end(self) -> None:
         """The reply has been read. If tokens are left, it ended at a stop string."""
         self.stopped_at = self._taken
-        self.cancelled.set()
 
     def _emit(self, token: int) -> bool:
         if self._for_main_thread and not main_thread().is_alive():  # the program is only waiting for us to exit

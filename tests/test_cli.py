@@ -278,6 +278,7 @@ sys.addaudithook(watch)
 """
 
 
+@pytest.mark.slow
 def test_no_command_opens_a_connection_or_touches_telemetry_settings(cli, case_file, tmp_path):
     (home := tmp_path / "home").mkdir()
     (tmp_path / "sitecustomize.py").write_text(WATCH)

@@ -10,6 +10,7 @@ from ggmlc.support.errors import GgmlcError
 from ggmlc.targets import DEVICE_NAMES
 from tests.helpers import cases
 from tests.helpers.extras import skip_without
+from tests.helpers.marks import slow_except
 from tests.helpers.tiny import Type, decoder
 
 DATA = Path(__file__).parents[1] / "data"
@@ -29,7 +30,7 @@ def unpacked(tmp_path):
     return unpack
 
 
-@pytest.mark.parametrize("name", [*DEVICE_NAMES, "npu-blob"])
+@pytest.mark.parametrize("name", slow_except([*DEVICE_NAMES, "npu-blob"], ["cpu", "npu", "ascend", "circle"]))
 def test_format_1(unpacked, name):
     skip_without(name)
     folder = unpacked(f"format-1/{name}")

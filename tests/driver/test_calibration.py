@@ -80,6 +80,7 @@ def test_the_same_inputs_give_the_same_artefact(lossy):
     assert lossy("mixtral").manifest.files == lossy("mixtral", folder="again").manifest.files
 
 
+@pytest.mark.slow
 def test_a_users_text_is_used_however_it_was_saved(lossy, tmp_path):
     text = PROSE.replace(". ", ".\n") * 3
     (tmp_path / "plain.txt").write_bytes(text.encode())

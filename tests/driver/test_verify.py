@@ -166,6 +166,7 @@ def test_an_overflow_under_the_npus_saved_properties_shows(tmp_path, monkeypatch
     ],
     ids=lambda keys: next(iter(keys)),
 )
+@pytest.mark.slow
 def test_a_tokenizer_that_is_not_the_files_shows(folder, tmp_path, keys):
     report = ggmlc.verify(folder, DEEP.with_general(keys).write(tmp_path / "other.gguf"))
     assert (report.verdict, report.divergence) == ("mismatch", "the tokenizer")
@@ -182,6 +183,7 @@ def test_an_adapter_that_the_artefact_lacks_is_refused(folder, case_file, case_l
             ggmlc.verify(artifact, lora=adapter)
 
 
+@pytest.mark.slow
 def test_max_kl_fails_unless_logits_were_compared_and_are_within_it(cli, tmp_path):
     artifact = ggmlc.export_ir(DEEP.write(tmp_path / "model.gguf"), tmp_path / "out", weights="int8")
     kl = ggmlc.verify(artifact).comparison.kl

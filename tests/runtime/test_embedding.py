@@ -42,10 +42,10 @@ def model(artefact):
 
 
 def on_targets():
-    """Between them, two cases have every op. The others are slow, and so is Qualcomm's emulator."""
+    """Off the CPU, one case is quick. Qualcomm's emulator is slow for any."""
     for target in ("cpu", "gpu", "npu", "openvino", "ascend", "onnx", "circle", "qnn"):
         for name in [*encoders.MAIN_CASES, "bert-Q8_0"]:
-            quick = target == "cpu" or name in ("modern-bert-ranker", "qwen3-embedding")
+            quick = target == "cpu" or name == "modern-bert-ranker"
             marks = [slow] * (not quick or target in ("qnn", "onnx", "gpu", "openvino")) + [needs_onert] * (
                 target == "circle"
             )

@@ -18,8 +18,15 @@ STATES = ["llama", "gemma3", "gemma2", "gemma4", "qwen35"]
 STATIC = {"context": 128, "prefill_chunk": 16}
 TARGETS = {"cpu": {}, "gpu": {}, "npu": STATIC, "ascend": STATIC, "circle": STATIC, "qnn": STATIC | {"soc": "SM8650"}}
 EXPORTS = {"stateless": {"stateless": True}, "static": STATIC}
-WITHOUT_RECURRENCE = ("ascend", "circle", "qnn")
-QUICK = {("qwen35", "cpu"), ("llama", "ascend")}
+# These share their code for state with cpu or static, on which every kind is tried.
+FEWER_STATES = {
+    "gpu": ["gemma3", "qwen35"],
+    "stateless": ["gemma4", "qwen35"],
+    "ascend": ["llama", "gemma4"],
+    "circle": ["gemma4"],
+    "qnn": ["llama"],
+}
+QUICK = {("qwen35", "cpu")}
 NEAR_TIE = 0.05  # a cached token and a fresh one go through other kernels, which round otherwise
 
 
@@ -27,8 +34,7 @@ def pairs(targets):
     return [
         pytest.param(name, target, marks=[pytest.mark.slow] * ((name, target) not in QUICK))
         for target in targets
-        for name in STATES
-        if name != "qwen35" or target not in WITHOUT_RECURRENCE
+        for name in FEWER_STATES.get(target, STATES)
     ]
 
 

@@ -13,7 +13,7 @@ from ggmlc.targets.openvino.caches import weightless_cache
 from ggmlc.targets.openvino.session import PRECISE_CPU
 from tests.helpers import cases
 from tests.helpers.graphs import traced
-from tests.helpers.marks import slow_except
+from tests.helpers.marks import VARIED, slow_except
 from tests.helpers.tiny import Type
 
 
@@ -38,7 +38,7 @@ def executed(folder):
 
 
 @pytest.mark.parametrize(
-    "name", slow_except(cases.CASES, [*cases.ARCHITECTURES, "mixed", "Q4_0", "MXFP4", "TQ2_0", "lora-llama"])
+    "name", slow_except(cases.CASES, [*VARIED, "mixed", "Q4_0", "MXFP4", "TQ2_0", "lora-llama"])
 )
 def test_logits_are_llama_cpps_through_prefill_and_decode(exported, name):
     assert error_of(exported(name), name) < cases.TOLERANCE
@@ -120,7 +120,7 @@ def test_the_runtime_expands_no_weight(exported, name):
     assert {node.get_output_element_type(0).get_type_name() for node in large} <= {"u2", "i4", "i8", "f4e2m1"}
 
 
-@pytest.mark.parametrize("name", cases.ARCHITECTURES)
+@pytest.mark.parametrize("name", slow_except(cases.ARCHITECTURES))
 def test_the_runtime_fuses(exported, case_file, name):
     graph = traced(case_file(name))
     ours, theirs = Counter(map(type, graph.nodes)), Counter(kind for kind, _ in executed(exported(name)))

@@ -36,7 +36,7 @@ def assert_continues_a_padded_batch(folder, **properties):
 
 
 @pytest.mark.parametrize("backend", ["PA", "SDPA"])
-@pytest.mark.parametrize("name", slow_except([*cases.ARCHITECTURES, "olmo3", *SUMMED_HEADS]))
+@pytest.mark.parametrize("name", slow_except([*cases.ARCHITECTURES, "olmo3", *SUMMED_HEADS], ["llama", "gemma4", "qwen35"]))
 def test_a_padded_batch(exported, name, backend):
     falls_back = backend == "PA" and name in ("gemma2", *cases.RECURRENT)
     choice = {} if falls_back else {"ATTENTION_BACKEND": backend}
@@ -50,7 +50,7 @@ def test_every_other_architecture_under_genais_own_choice_of_backend(exported, n
     assert_continues_a_padded_batch(exported(name))
 
 
-@pytest.mark.parametrize("name", slow_except(["Q4_K", "gemma3", "qwen35"], ["gemma3"]))
+@pytest.mark.parametrize("name", slow_except(["Q4_K", "gemma3", "qwen35"], ["Q4_K"]))
 @pytest.mark.parametrize("target", ["gpu", "npu"])
 def test_another_devices_folder_on_the_cpu(case_file, tmp_path, target, name):
     folder = ggmlc.compile(case_file(name), target, tmp_path / "out").path

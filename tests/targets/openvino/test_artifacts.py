@@ -37,9 +37,7 @@ def executed(folder):
     ]
 
 
-@pytest.mark.parametrize(
-    "name", slow_except(cases.CASES, [*VARIED, "mixed", "Q4_0", "MXFP4", "TQ2_0", "lora-llama"])
-)
+@pytest.mark.parametrize("name", slow_except(cases.CASES, [*VARIED, "mixed", "Q4_0", "MXFP4", "TQ2_0", "lora-llama"]))
 def test_logits_are_llama_cpps_through_prefill_and_decode(exported, name):
     assert error_of(exported(name), name) < cases.TOLERANCE
 

@@ -36,7 +36,9 @@ def assert_continues_a_padded_batch(folder, **properties):
 
 
 @pytest.mark.parametrize("backend", ["PA", "SDPA"])
-@pytest.mark.parametrize("name", slow_except([*cases.ARCHITECTURES, "olmo3", *SUMMED_HEADS], ["llama", "gemma4", "qwen35"]))
+@pytest.mark.parametrize(
+    "name", slow_except([*cases.ARCHITECTURES, "olmo3", *SUMMED_HEADS], ["llama", "gemma4", "qwen35"])
+)
 def test_a_padded_batch(exported, name, backend):
     falls_back = backend == "PA" and name in ("gemma2", *cases.RECURRENT)
     choice = {} if falls_back else {"ATTENTION_BACKEND": backend}

@@ -6,11 +6,31 @@ import pytest
 from hypothesis import settings
 
 import ggmlc.support.openvino_library  # noqa: F401  (before any test imports OpenVINO, which would send a usage event)
+from ggmlc.runtime.chat.trial import try_template
+from ggmlc.tokenizer.chat_template import TEMPLATE_FILE
 from tests.helpers import encoders
 from tests.helpers.cases import ADAPTERS, EVERY_CASE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _each_template_is_tried_once():
+    """The trial is nine tenths of a tiny model's compile time, and most models share one template."""
+    verdicts = {}
+
+    def remembered(folder):
+        key = tuple(
+            path.read_bytes() for name in (TEMPLATE_FILE, "tokenizer_config.json") for path in folder.glob(name)
+        )
+        if key not in verdicts:
+            verdicts[key] = try_template(folder)
+        return verdicts[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ggmlc.driver.compiler.try_template", remembered)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@ from dataclasses import replace
 import pytest
 
 import ggmlc
-from ggmlc.runtime.chat.trial import Verdict
 from ggmlc.targets.npu import machine
 from ggmlc.targets.npu.machine import Machine
 from ggmlc.targets.npu.pipeline import ON_CPU
@@ -34,9 +33,6 @@ def move_to(monkeypatch, tmp_path):
         monkeypatch.setattr(session, "has_device", lambda device: bool(found.device))
 
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name, **_: tmp_path / "cache" / name)
-    monkeypatch.setattr(
-        "ggmlc.driver.compiler.try_template", lambda folder: Verdict(True, [])
-    )  # half of a tiny model's compile time
     move(BARE)
     return move
 

@@ -141,6 +141,7 @@ ggmlc.export_ir(sys.argv[1], sys.argv[2], force=True)
 
 
 @pytest.mark.parametrize(("renames", "survivor"), [(0, "qwen3"), (1, "qwen3"), (2, "llama")])
+@pytest.mark.slow
 def test_a_kill_leaves_a_whole_artefact_and_the_next_run_clears_up(case_file, out, renames, survivor):
     assert subprocess.run([sys.executable, "-c", KILL, case_file("llama"), out, str(renames)]).returncode == 9
     assert any(path != out for path in out.parent.iterdir())

@@ -185,6 +185,7 @@ def two_files(tmp_path):
 @pytest.mark.parametrize(
     "options", [{}, slow({"weights": "int8"}), slow({"weights": "int8", "calibration": "none"})], ids=str
 )
+@pytest.mark.slow
 def test_a_more_precise_file_is_a_common_reference(two_files, tmp_path, options):
     precise, coarse = two_files
     artifact = ggmlc.export_ir(coarse, tmp_path / "out", **options)
@@ -200,6 +201,7 @@ def test_a_more_precise_file_is_a_common_reference(two_files, tmp_path, options)
 
 
 @pytest.mark.parametrize(("target", "bos"), [slow("cpu", False), ("cpu", True), slow("npu", False)])
+@pytest.mark.slow
 def test_verify_measures_a_text_of_any_length_in_windows(cli, two_files, tmp_path, target, bos):
     model = cases.LLAMA.with_general({"tokenizer.ggml.add_bos_token": bos}).write(tmp_path / "model.gguf")
     artifact = ggmlc.compile(model, target, tmp_path / "out", weights="int4", calibration="none", context=64)

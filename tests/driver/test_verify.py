@@ -98,6 +98,7 @@ def test_every_kind_of_layer_can_be_requantised(case_file, tmp_path, name):
 
 @pytest.mark.parametrize("calibration", [None, "none"])
 @pytest.mark.parametrize("mode", slow_except(["int8", "int4"], ["int4"]))
+@pytest.mark.slow
 def test_a_lossy_artefact_may_lose_no_more_than_its_weights_explain(tmp_path, mode, calibration):
     """The fault adds less than the loss of a real model in that mode, so no blanket limit would show it."""
     artifact = ggmlc.export_ir(
@@ -114,6 +115,7 @@ def test_a_lossy_artefact_may_lose_no_more_than_its_weights_explain(tmp_path, mo
     ("target", "compiled", "true"),
     [("cpu", 64, 128), slow("cpu", 256, 128), slow("npu", 64, 128), slow("ascend", 64, 128), slow("circle", 100, 128)],
 )
+@pytest.mark.slow
 def test_a_wrong_window_shows(tmp_path, target, compiled, true):
     skip_without(target)
     wrong, right = (

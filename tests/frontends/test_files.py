@@ -180,6 +180,7 @@ def test_a_repositorys_projector_is_found(files, chosen, monkeypatch):
     assert projector("hf://owner/repo:Q4_0") == (chosen and f"hf://owner/repo/{chosen}")
 
 
+@pytest.mark.slow
 def test_a_cached_model_works_offline(cli, hub):
     environment, downloads = hub
     assert cli("inspect", "hf://owner/repo", env=environment).returncode == 0

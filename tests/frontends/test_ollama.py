@@ -52,6 +52,7 @@ def test_a_model_is_found_and_names_its_folder(store, path, typed, folder):
 
 
 @pytest.mark.parametrize("own_template", [True, False])
+@pytest.mark.slow
 def test_the_system_prompt_and_the_parameters_become_defaults(store, own_template):
     parameters = {
         "temperature": 0.6,

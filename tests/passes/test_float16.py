@@ -66,6 +66,7 @@ def test_gemma3s_far_larger_stream_fits_too(tmp_path):
 
 
 @pytest.mark.parametrize("target", slow_except(["npu", "gpu", "ascend"], ["gpu"]))
+@pytest.mark.slow
 def test_verify_refuses_a_stream_that_cannot_fit(tmp_path, target):
     skip_without(target)
     path = loud(tmp_path / "model.gguf", 100)
@@ -76,6 +77,7 @@ def test_verify_refuses_a_stream_that_cannot_fit(tmp_path, target):
 
 
 @pytest.mark.parametrize(("target", "gain"), [("npu", 100), ("cpu", 1e37)])
+@pytest.mark.slow
 def test_run_reports_an_overflow_in_place_of_nonsense(cli, tmp_path, target, gain):
     ggmlc.compile(loud(tmp_path / "model.gguf", gain), target, tmp_path / "out", context=64)
     result = cli("run", "out", "--prompt", "Hi")

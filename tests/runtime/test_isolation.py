@@ -110,6 +110,7 @@ def picked(pipeline, ids, count):
 
 
 @pytest.mark.parametrize(("name", "target"), pairs(["cpu", "gpu", "npu"]))
+@pytest.mark.slow
 def test_so_does_each_request_to_genai_with_no_options(case_file, tmp_path, name, target):
     artifact = build(case_file(name), target, tmp_path / "out")
     judge, pipeline = ggmlc.load(artifact), plain_pipeline(artifact)

@@ -112,6 +112,7 @@ def test_the_loop_samples_from_the_softmax():
 
 
 @pytest.mark.parametrize("names", [("llama", "rope-base"), ("Q4_K", "Q5_K")])
+@pytest.mark.slow
 def test_speculation_changes_no_token(case_file, tmp_path, monkeypatch, names):
     from ggmlc.targets.openvino.session import PRECISE_CPU, OpenVinoSession
 

@@ -83,6 +83,7 @@ def test_a_sound_template_has_no_fault(tmp_path: Path) -> None:
         ("{% set n = namespace(s='x') %}{% for i in range(60) %}{% set n.s = n.s + n.s %}{% endfor %}", "memory"),
     ],
 )
+@pytest.mark.slow
 def test_fault(template: str, fault: str, tmp_path: Path) -> None:
     with_template(template, tmp_path)
     runs, (note,) = try_template(tmp_path)
@@ -104,6 +105,7 @@ def test_a_template_that_fails_only_later_is_noted(condition: str, action: str, 
     assert verdict.runs and note in verdict.notes[0]
 
 
+@pytest.mark.slow
 def test_an_endless_template_is_stopped(tmp_path: Path) -> None:
     with_template("{% set r = range(9999) %}" + "{% for i in r %}" * 4 + "{% endfor %}" * 4, tmp_path)
     assert try_template(tmp_path, seconds=2).notes[0].startswith("The chat template did not finish within 2 seconds.")

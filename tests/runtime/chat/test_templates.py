@@ -57,6 +57,7 @@ def test_a_template_without_tools_is_told_of_them():
     assert read([prompt.partition("[assistant:")[2]])[2] == [CALL]
 
 
+@pytest.mark.slow
 def test_a_runaway_chat_is_stopped_and_the_next_one_is_rendered():
     endless = "{% set r = range(9999 if messages[0].content == 'loop' else 0) %}" + "{% for i in r %}" * 4
     template = ChatTemplate(endless + "{% endfor %}" * 4 + TURNS, {}, seconds=1.5)

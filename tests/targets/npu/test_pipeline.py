@@ -82,6 +82,7 @@ def test_an_embedding_as_wide_as_real_ones(kind, compiled):
     ("trained", "options", "prompt"),
     [(64, {}, 64), (4096, {"context": 200, "prompt_limit": 70, "prefill_chunk": 32}, 70)],
 )
+@pytest.mark.slow
 def test_the_limits_hold_to_the_last_position(trained, options, prompt, compiled, tmp_path):
     artifact = compiled(CASES["gemma2"].with_keys({"context_length": trained}), **options)
     model, limits = ggmlc.load(artifact), artifact.manifest.limits

@@ -55,6 +55,7 @@ def test_stateless(case_file, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral3", "gemma2", "gemma4", "gpt-oss", "granite-no-rope", "mixed"])
+@pytest.mark.slow
 def test_static_graphs_hold_to_the_last_position(case_file, exported, tmp_path, name):
     artifact = ggmlc.export_ir(case_file(name), tmp_path / "out", context=len(cases.TOKENS), prefill_chunk=4)
     for graph in ("prefill", "decode"):
@@ -72,6 +73,7 @@ def test_static_graphs_hold_to_the_last_position(case_file, exported, tmp_path, 
 
 
 @pytest.mark.parametrize("chunk", [4, 7, 16])
+@pytest.mark.slow
 def test_static_graphs_skip_the_padding_of_recurrent_layers(case_file, tmp_path, chunk):
     artifact = ggmlc.export_ir(case_file("qwen35"), tmp_path / "out", context=32, prefill_chunk=chunk)
     assert "real_tokens" in [port.name for port in artifact.manifest.interface.inputs]
@@ -112,6 +114,7 @@ def test_codes_are_signed_without_a_zero_point_and_a_tied_embedding_is_stored_on
 
 
 @pytest.mark.parametrize("name", sorted(cases.TYPES.keys() - {"F32", "F16", "BF16", "F8_E4M3", "mixed"}))
+@pytest.mark.slow
 def test_the_runtime_expands_no_weight(exported, name):
     large = [node for kind, node in executed(exported(name)) if kind == "Const" and size_of(node) >= 128 * 256]
     assert large

@@ -61,6 +61,7 @@ def test_another_devices_folder_on_the_cpu(case_file, tmp_path, target, name):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma4", "gpt-oss", "Q4_K"])
+@pytest.mark.slow
 def test_continuous_batching_with_split_prompts_and_shared_prefixes(exported, name):
     """As Model Server runs a model."""
     model, scheduler = ggmlc.load(exported(name)), genai.SchedulerConfig()

@@ -1,3 +1,4 @@
+import compileall
 import subprocess
 import sys
 from functools import cache
@@ -5,7 +6,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-import ggmlc.support.openvino_library  # noqa: F401  (before any test imports OpenVINO, which would send a usage event)
+import ggmlc.support.openvino_library  # before any test imports OpenVINO, which would send a usage event
 from ggmlc.runtime.chat.trial import try_template
 from ggmlc.tokenizer.chat_template import TEMPLATE_FILE
 from tests.helpers import encoders
@@ -13,6 +14,11 @@ from tests.helpers.cases import ADAPTERS, EVERY_CASE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Under PYTHONDONTWRITEBYTECODE, each command and child process that a test starts would compile ggmlc anew."""
+    compileall.compile_dir(ggmlc.__path__[0], quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)

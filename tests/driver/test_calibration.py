@@ -18,7 +18,7 @@ from tests.helpers import cases
 from tests.helpers.artefacts import zero_scales
 from tests.helpers.extras import skip_without
 from tests.helpers.graphs import traced
-from tests.helpers.marks import slow, slow_except
+from tests.helpers.marks import slow_except
 from tests.helpers.smollm2 import PROSE, kl
 from tests.helpers.tiny import Tensor, Type
 
@@ -182,9 +182,7 @@ def two_files(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    "options", [{}, slow({"weights": "int8"}), slow({"weights": "int8", "calibration": "none"})], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"weights": "int8"}, {"weights": "int8", "calibration": "none"}], ids=str)
 @pytest.mark.slow
 def test_a_more_precise_file_is_a_common_reference(two_files, tmp_path, options):
     precise, coarse = two_files
@@ -200,7 +198,7 @@ def test_a_more_precise_file_is_a_common_reference(two_files, tmp_path, options)
     assert ggmlc.verify(artifact, other.write(tmp_path / "other.gguf")).verdict == "mismatch"
 
 
-@pytest.mark.parametrize(("target", "bos"), [slow("cpu", False), ("cpu", True), slow("npu", False)])
+@pytest.mark.parametrize(("target", "bos"), [("cpu", False), ("cpu", True), ("npu", False)])
 @pytest.mark.slow
 def test_verify_measures_a_text_of_any_length_in_windows(cli, two_files, tmp_path, target, bos):
     model = cases.LLAMA.with_general({"tokenizer.ggml.add_bos_token": bos}).write(tmp_path / "model.gguf")

@@ -14,7 +14,7 @@ from ggmlc.targets.host_cache import HostCacheSession
 from ggmlc.targets.openvino.session import OpenVinoRunner
 from tests.helpers import cases
 from tests.helpers.extras import skip_without
-from tests.helpers.marks import slow, slow_except
+from tests.helpers.marks import slow_except
 from tests.helpers.tiny import MERGES
 from tests.passes.test_float16 import loud
 
@@ -97,7 +97,7 @@ def test_every_kind_of_layer_can_be_requantised(case_file, tmp_path, name):
 
 
 @pytest.mark.parametrize("calibration", [None, "none"])
-@pytest.mark.parametrize("mode", slow_except(["int8", "int4"], ["int4"]))
+@pytest.mark.parametrize("mode", ["int8", "int4"])
 @pytest.mark.slow
 def test_a_lossy_artefact_may_lose_no_more_than_its_weights_explain(tmp_path, mode, calibration):
     """The fault adds less than the loss of a real model in that mode, so no blanket limit would show it."""
@@ -113,7 +113,7 @@ def test_a_lossy_artefact_may_lose_no_more_than_its_weights_explain(tmp_path, mo
 
 @pytest.mark.parametrize(
     ("target", "compiled", "true"),
-    [("cpu", 64, 128), slow("cpu", 256, 128), slow("npu", 64, 128), slow("ascend", 64, 128), slow("circle", 100, 128)],
+    [("cpu", 64, 128), ("cpu", 256, 128), ("npu", 64, 128), ("ascend", 64, 128), ("circle", 100, 128)],
 )
 @pytest.mark.slow
 def test_a_wrong_window_shows(tmp_path, target, compiled, true):

@@ -65,7 +65,7 @@ def test_gemma3s_far_larger_stream_fits_too(tmp_path):
     assert ggmlc.verify(ggmlc.compile(path, "gpu", tmp_path / "out")).verdict == "match"
 
 
-@pytest.mark.parametrize("target", slow_except(["npu", "gpu", "ascend"], ["gpu"]))
+@pytest.mark.parametrize("target", ["npu", "gpu", "ascend"])
 @pytest.mark.slow
 def test_verify_refuses_a_stream_that_cannot_fit(tmp_path, target):
     skip_without(target)

@@ -91,7 +91,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
         Flag(Takes.NAMES, "npu: 3720, 4000, 5010, or a name like lunar-lake. May be repeated.", finishes=True),
     ] = None
     soc: Annotated[
-        str | None, Flag(Takes.NAME, "qnn, ascend: the chip, like SM8650 or Ascend310P3.", finishes=True)
+        str | None, Flag(Takes.NAME, "qnn, ascend: the chip, like SM8650, X1E80100 or Ascend310P3.", finishes=True)
     ] = None
     om: Annotated[str | None, Flag(Takes.FILE, "ascend: the OM that ATC made of this model.", finishes=True)] = None
     share_weights: Annotated[

@@ -1,6 +1,7 @@
-"""Splits a graph between layers, for a runtime that limits the size of a file."""
+"""Splits a graph between layers, for a runtime that limits the size of a file or a session."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph, weight_of
@@ -10,8 +11,16 @@ from ggmlc.support.units import byte_size
 from ggmlc.weights.weight import Weight
 
 
-def split_layers(graph: Graph, size_of: Callable[[Weight], int], limit: int) -> list[Graph]:
-    """Graphs to run in order, each with at most `limit` bytes of weights.
+def split_together(
+    graphs: Mapping[str, Graph], size_of: Callable[[Weight], int], limit: int, largest_layer: int
+) -> list[dict[str, Graph]]:
+    """The first part of every graph, then the second, and so on. Graphs with the same weights are cut alike."""
+    parts = (split_layers(graph, size_of, limit, largest_layer) for graph in graphs.values())
+    return [{name: part for name, part in zip(graphs, each, strict=True) if part} for each in zip_longest(*parts)]
+
+
+def split_layers(graph: Graph, size_of: Callable[[Weight], int], limit: int, largest_layer: int) -> list[Graph]:
+    """Graphs to run in order, each with at most `limit` bytes of weights, or else with only one layer.
 
     Each takes, by name, the inputs of the whole and the outputs of those before it.
     A weight that several of them need is in each.
@@ -22,14 +31,14 @@ def split_layers(graph: Graph, size_of: Callable[[Weight], int], limit: int) -> 
     held: set[Weight] = set()
     for stage in _stages(graph):
         weights = _weights(stage)
-        if (size := sum(map(size_of, weights))) > limit:
+        if (size := sum(map(size_of, weights))) > largest_layer:
             largest = max(sorted(weights, key=lambda weight: weight.name), key=size_of)
             raise UnsupportedModelError(
                 f"The layer that holds {quoted(largest.name)} takes {byte_size(size)}, "
-                f"and a file of this target holds {byte_size(limit)}.",
+                f"and a part of this target holds {byte_size(largest_layer)}.",
                 "Choose a smaller quantisation of the model, or add --weights int8 or int4.",
             )
-        if sum(map(size_of, held | weights)) > limit:
+        if held and weights and sum(map(size_of, held | weights)) > limit:
             runs.append([])
             held = set()
         runs[-1] += stage
@@ -39,7 +48,7 @@ def split_layers(graph: Graph, size_of: Callable[[Weight], int], limit: int) -> 
 
 def _stages(graph: Graph) -> list[list[Op]]:
     """The ops that have operands, in runs that stay together: each table's lookup, each layer, and what follows."""
-    lookups = [node for node in graph.nodes if isinstance(node, ops.Embedding)]
+    lookups = [node for node in graph.nodes if _is_first_lookup(node)]
     ends = {*lookups, *graph.layers}
     stages: list[list[Op]] = [[]]
     for node in Graph(graph.outputs, layers=(*lookups, *graph.layers)).nodes:
@@ -48,6 +57,11 @@ def _stages(graph: Graph) -> list[list[Op]]:
         if node in ends:
             stages.append([])
     return stages
+
+
+def _is_first_lookup(node: Op) -> bool:
+    """A lookup by chosen experts belongs to its layer."""
+    return isinstance(node, ops.Embedding) and isinstance(node.ids, ops.Input)
 
 
 def _weights(stage: Sequence[Op]) -> set[Weight]:

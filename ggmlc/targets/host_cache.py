@@ -15,6 +15,9 @@ from ggmlc.support.errors import DamagedArtifactError
 from ggmlc.targets.session import Device, Encoder, Session
 
 Execute = Callable[[str, Mapping[str, Array]], Mapping[str, Array]]  # runs the graph of a name on its inputs
+Allocate = Callable[[str, tuple[int, ...]], Array]  # makes zeros for the input of a name
+
+_GROWTH = 256  # slots, for a graph that takes a KV cache of any length
 
 
 class HostCacheSession(Session):
@@ -33,7 +36,8 @@ class HostCacheSession(Session):
         packages: tuple[str, ...] = Session.packages,
         device: Device | None = None,
         pads: bool = True,  # False if the prefill graph takes any count of tokens
-        allocate: Callable[[str, tuple[int, ...]], Array] = lambda name, shape: np.zeros(shape, np.float32),
+        lengths: Sequence[int] = (),  # those that the KV cache may have, if not any
+        allocate: Allocate = lambda name, shape: np.zeros(shape, np.float32),
     ) -> None:
         layout, limits = artifact.manifest.host_cache, artifact.manifest.limits
         if layout is None or limits.prefill_chunk is None:
@@ -42,10 +46,10 @@ class HostCacheSession(Session):
         self.packages, self._device = packages, device
         self._layout, self._chunk, self._execute, self._pads = layout, limits.prefill_chunk, execute, pads
         self._result = artifact.manifest.result
-        self._cache = {
-            entry.input: allocate(entry.input, (1, entry.heads, layout.length or limits.context, entry.size))
-            for entry in layout.entries
-        }
+        any_length = [*range(_GROWTH, limits.context, _GROWTH), limits.context]
+        self._lengths = [layout.length] if layout.length else lengths or any_length
+        self._allocate, self._slots = allocate, self._lengths[0]
+        self._cache = self._empty_cache()
         self._recurrent = {entry.input: allocate(entry.input, (1, *entry.shape)) for entry in layout.recurrent}
         self._filled = 0
 
@@ -75,7 +79,25 @@ class HostCacheSession(Session):
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
         self.rewind(0)
         self.feed(tokens)
-        return {name: rows[:, :, : self._filled] for name, rows in self._cache.items()}
+        caches = {name: rows[:, :, : self._filled] for name, rows in self._cache.items()}
+        for entry in self._layout.entries:
+            ends = np.cumsum(list(entry.parts.values()), dtype=int)
+            caches.update(zip(entry.parts, np.split(caches[entry.input], ends, axis=1), strict=False))
+        return caches
+
+    def _empty_cache(self) -> dict[str, Array]:
+        entries = self._layout.entries
+        return {
+            entry.input: self._allocate(entry.input, (1, entry.heads, self._slots, entry.size)) for entry in entries
+        }
+
+    def _fit_cache(self, length: int) -> None:
+        """The cache always has the shape that the graph is given, so that a step need not copy it."""
+        if (slots := next((each for each in self._lengths if each >= length), self._slots)) != self._slots:
+            self._slots, old = slots, self._cache
+            self._cache = self._empty_cache()
+            for name, rows in old.items():
+                self._cache[name][:, :, : self._filled] = rows[:, :, : self._filled]
 
     def _pooled(self, tokens: Sequence[int]) -> Array:
         layout, width = self._layout, self._chunk if self._pads else len(tokens)
@@ -94,6 +116,7 @@ class HostCacheSession(Session):
 
     def _step(self, tokens: Sequence[int]) -> Array:
         count, start = len(tokens), self._filled
+        self._fit_cache(start + count)
         width = self._chunk if self._pads and count > 1 else count
         # Causality hides padding that follows the tokens. Recurrent layers can only skip padding that precedes them.
         first = width - count if self._recurrent else 0
@@ -108,13 +131,13 @@ class HostCacheSession(Session):
 
     def _feeds(self, tokens: Sequence[int], first: int, width: int) -> dict[str, Array]:
         """For a step of `width` slots, in which the tokens start at slot `first`. Padding repeats the nearest token."""
-        slots, places = self._layout.length or self._filled, np.arange(width, dtype=np.int32) - first
+        places = np.arange(width, dtype=np.int32) - first
         nearest = places.clip(0, len(tokens) - 1)
         feeds: dict[str, Array] = {IDS: np.array(tokens, np.int32)[nearest][None]}
         if self._layout.takes_positions:
             feeds[POSITIONS] = (self._filled + nearest)[None]
         if self._recurrent:
             feeds[REAL_TOKENS] = (places >= 0).astype(np.float32)[None, :, None]
-        present = np.r_[np.arange(slots) < self._filled, places >= 0][None]
+        present = np.r_[np.arange(self._slots) < self._filled, places >= 0][None]
         feeds |= {name: causal_mask(present, width, window) for name, window in self._layout.masks.items()}
-        return feeds | {name: rows[:, :, :slots] for name, rows in self._cache.items()} | self._recurrent
+        return feeds | self._cache | self._recurrent

@@ -11,6 +11,7 @@ from ggmlc.ir.state import KVCache
 from ggmlc.ir.types import BATCH, PAST
 from ggmlc.passes import Pass
 from ggmlc.passes.padding import skip_padding
+from ggmlc.passes.recurrence import advance_at_once
 from ggmlc.passes.static import (
     bind_lengths,
     feed_masks,
@@ -27,9 +28,11 @@ class StaticTarget(Target):
     """Its graphs take one text at a time, and the host keeps their state."""
 
     weight_passes: Sequence[Pass] = ()  # they come first, so that prefill and decode share the weights that they make
+    expert_passes: Sequence[Pass] = ()  # they see how many tokens a step has
     position_tables = Element.F32
 
     def passes(self, options: Options, limits: Limits) -> Sequence[Pass]:
+        assert limits.prefill_chunk
         return [
             self.table.require_supported,
             *self.weight_passes,
@@ -38,6 +41,8 @@ class StaticTarget(Target):
             feed_masks,
             return_new_rows,
             *self.shape_passes(options, limits),
+            partial(advance_at_once, longest=limits.prefill_chunk),
+            *self.expert_passes,
             self.table.legalize,
         ]
 

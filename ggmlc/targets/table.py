@@ -28,10 +28,8 @@ class Condition[Node: Op]:
 
 NO_SINKS: Condition[ops.Attention] = Condition("no sinks", lambda op: not op.sinks)
 # What the host computes for a static graph.
-HOST_OPS = (ops.CausalMask, ops.TwoWayMask, ops.Positions, ops.PoolingWeights)
-# The ops that only mixtures of experts use, and those that only recurrent layers do.
-MIXTURE_OPS = (ops.ExpertLinear, ops.TopK, ops.Take, ops.Divide)
-RECURRENT_OPS = (ops.RealTokens, ops.CausalConvolution, ops.DeltaRule, ops.SelectiveScan, ops.Softplus)
+HOST_OPS = (ops.CausalMask, ops.TwoWayMask, ops.Positions, ops.PoolingWeights, ops.RealTokens)
+RECURRENT_OPS = (ops.CausalConvolution, ops.DeltaRule, ops.SelectiveScan)
 PICTURE_OPS = (ops.Supplied, ops.Slots, ops.Capped, ops.Row, ops.CountedPositions, ops.WithinPictures)
 TOWER_OPS = (ops.Cosine, ops.Sine, ops.Unpadded, ops.SquareMeans, ops.Joined, ops.Reordered)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,31 @@ class Stacked(Weight):
             if start < weight.rows and stop > 0:
                 yield weight, max(start, 0), min(stop, weight.rows)
             start, stop = start - weight.rows, stop - weight.rows
+
+
+@dataclass(unsafe_hash=True)
+class RowRange(Weight):
+    """Some of a weight's rows. Equal ranges are one weight, and so are stored once."""
+
+    base: Weight
+    start: int
+    stop: int
+
+    def __post_init__(self) -> None:
+        self.name, self.rows = f"{self.base.name}.{self.start}", self.stop - self.start
+        self.columns, self.form = self.base.columns, self.base.form
+
+    @classmethod
+    def equal_parts(cls, base: Weight, count: int) -> list[RowRange]:
+        rows = base.rows // count
+        return [cls(base, start, start + rows) for start in range(0, base.rows, rows)]
+
+    @property
+    def working_row_size(self) -> int:
+        return self.base.working_row_size
+
+    def read(self, start: int, stop: int) -> Rows:
+        return self.base.read(self.start + start, self.start + stop)
 
 
 class Dense(Weight):

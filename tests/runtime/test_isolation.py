@@ -22,7 +22,7 @@ EXPORTS = {"stateless": {"stateless": True}, "static": STATIC}
 FEWER_STATES = {
     "gpu": ["gemma3", "qwen35"],
     "stateless": ["gemma4", "qwen35"],
-    "ascend": ["llama", "gemma4"],
+    "ascend": ["gemma4", "qwen35"],
     "circle": ["gemma4"],
     "qnn": ["llama"],
 }

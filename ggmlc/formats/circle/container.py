@@ -36,9 +36,10 @@ class _Buffer:
 class Container:
     """What the subgraphs of one file share."""
 
-    def __init__(self, as_stored: Callable[[Weight], Weight]) -> None:
+    def __init__(self, as_stored: Callable[[Weight], Weight], signatures: int) -> None:
         """`as_stored` gives a view of a weight whose codes are the bytes of its buffer."""
-        self._as_stored = as_stored
+        self._as_stored, self._signatures = as_stored, signatures
+        self._branches: list[Any] = []
         self._buffers: dict[Weight | bytes, int] = {}
         self._operators: dict[int, int] = {}
 
@@ -49,7 +50,13 @@ class Container:
     def operator(self, name: str) -> int:
         return self._operators.setdefault(getattr(Operator, name), len(self._operators))
 
+    def branch(self, subgraph: Any) -> int:
+        """The index of a subgraph that only operators call."""
+        self._branches.append(subgraph)
+        return self._signatures + len(self._branches) - 1
+
     def lay_out(self, subgraphs: Sequence[Any]) -> DataFile:
+        """Each of these subgraphs gets a signature."""
         contents = [
             each if isinstance(each, bytes) else self._as_stored(each).plane(Part.CODES) for each in self._buffers
         ]
@@ -78,7 +85,7 @@ class Container:
                 table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, one_byte_limit))
                 for code in self._operators
             ],
-            subgraphs=subgraphs,
+            subgraphs=[*subgraphs, *self._branches],
             signatureDefs=[_signature(index, subgraph) for index, subgraph in enumerate(subgraphs)],
             buffers=buffers,
         )

@@ -32,7 +32,7 @@ def write_portable(plan: OnnxPlan, folder: Path, progress: Progress) -> dict[str
     """The cache is the zero-valued ref data and the weights are the rest. The graph points at them where they lie."""
     model, planes = plan.models.by_name[MAIN], plan.models.planes
     writer = BundleWriter(_GRAPH_NAME, plan.models.size + model.ByteSize())
-    caches = _caches(plan.host_cache, plan.job.limits.context)
+    caches = cache_tensors(plan.host_cache, plan.job.limits.context)
     weights = [Tensor(tensor.name, "float16", tuple(tensor.dims)) for tensor in external_tensors(model)]
     locations = {weight.name: writer.store(weight, planes[weight.name]) for weight in weights}
     outputs = _tensors(model.graph.output)
@@ -67,7 +67,7 @@ def portable_model(bundle: Bundle, folder: Path) -> ModelProto:
     return model
 
 
-def _caches(cache: HostCache, context: int) -> dict[str, Tensor]:
+def cache_tensors(cache: HostCache, context: int) -> dict[str, Tensor]:
     return {
         entry.input: Tensor(entry.input, "float16", (1, entry.heads, context, entry.size)) for entry in cache.entries
     }

@@ -6,13 +6,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import HostCache, Limits
 from ggmlc.artifact.options import Options
 from ggmlc.formats.onnx import located
-from ggmlc.ir.node import Array
 from ggmlc.ir.program import MAIN
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.ascend import atc, states
@@ -76,16 +73,13 @@ class AscendTarget(OnnxTarget):
         bundle, path, cache = _open(artifact)
         if bundle.is_in(COMPILED):
             return lite_session(artifact, bundle, path, cache)
-        zeros = {tensor.name: tensor for tensor, location in bundle.ref_data if not location}
-
-        def allocate(name: str, shape: tuple[int, ...]) -> Array:
-            if zeros.get(name) != (name, "float16", shape):
+        zeros = {tensor for tensor, location in bundle.ref_data if not location}
+        for name, tensor in states.cache_tensors(cache, artifact.manifest.limits.context).items():
+            if tensor not in zeros:
                 raise DamagedArtifactError(f"The bundle has no zero-valued ref data for the cache {quoted(name)}.")
-            return np.zeros(zeros[name].shape, zeros[name].element)
-
         model = states.portable_model(bundle, artifact.path)
         located(model, bundle.stored)
-        return onnx_runtime_session(artifact, model, allocate)
+        return onnx_runtime_session(artifact, model)
 
 
 class _Plan(OnnxPlan):

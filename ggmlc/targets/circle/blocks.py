@@ -5,7 +5,7 @@ import numpy as np
 from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.weights.form import Bytes, Element, Form, Part, Rows
 from ggmlc.weights.linear_formats import q4_0, q8_0
-from ggmlc.weights.views import Dense
+from ggmlc.weights.views import Dense, RowRange
 from ggmlc.weights.weight import BlockFormat, StoredWeight, Weight
 
 BLOCK = 32  # codes, which follow their float16 scale
@@ -20,6 +20,8 @@ def block_format(weight: Weight) -> BlockFormat | None:
 
 def as_stored(weight: Weight) -> Weight:
     """A view of a weight without offsets, whose codes are the bytes of its Circle tensor."""
+    if isinstance(weight, RowRange):  # blocks are then copied as they are
+        return RowRange(as_stored(weight.base), weight.start, weight.stop)
     format = block_format(weight)
     return Blocks(weight, format) if format else Dense.of(weight, Element.F32)
 

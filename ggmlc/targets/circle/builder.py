@@ -1,6 +1,6 @@
 """A Circle subgraph under construction from an IR graph, with helpers for the lowerings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from ggmlc.formats.circle.container import Container
 from ggmlc.formats.circle.schema import Type, circle, table
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
+from ggmlc.support.once import Once
 from ggmlc.targets.circle.blocks import block_format
 from ggmlc.targets.table import Lowering
 from ggmlc.weights.weight import Weight
@@ -33,6 +34,7 @@ def shape_of(node: Op) -> Shape:
 class Builder(Lowering[Tensor]):
     def __init__(self, container: Container) -> None:
         super().__init__()
+        self.once = Once()
         self._container = container
         self._tensors: list[Any] = []
         self._operators: list[Any] = []
@@ -53,7 +55,11 @@ class Builder(Lowering[Tensor]):
         return self._constants[key]
 
     def ints(self, *values: int) -> Tensor:
-        return self.constant(np.array(values, np.int32).tobytes(), (len(values),), Type.INT32)
+        return self.indices(values)
+
+    def indices(self, values: ArrayLike) -> Tensor:
+        array = np.array(values, np.int32)
+        return self.constant(array.tobytes(), array.shape, Type.INT32)
 
     def floats(self, values: ArrayLike) -> Tensor:
         array = np.array(values, np.float32, ndmin=1)
@@ -76,17 +82,25 @@ class Builder(Lowering[Tensor]):
     ) -> Tensor:
         """`fields` are those of the table `options`. The result has the first input's type unless given another."""
         result = self.tensor(shape, inputs[0].type if type is None else type)
+        self.operator(name, inputs, [result], options, **fields)
+        return result
+
+    def operator(
+        self,
+        name: str,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        options: str | None = None,
+        /,
+        **fields: object,
+    ) -> None:
         operator = table(
-            "Operator",
-            opcodeIndex=self._container.operator(name),
-            inputs=[tensor.number for tensor in inputs],
-            outputs=[result.number],
+            "Operator", opcodeIndex=self._container.operator(name), inputs=_numbers(inputs), outputs=_numbers(outputs)
         )
         if options:
             operator.builtinOptionsType = getattr(circle.BuiltinOptions.BuiltinOptions, options)
             operator.builtinOptions = table(options, **fields)
         self._operators.append(operator)
-        return result
 
     def binary(self, name: str, left: Tensor, right: Tensor) -> Tensor:
         options = "MaximumMinimumOptions" if name in ("MAXIMUM", "MINIMUM") else f"{name.title()}Options"
@@ -103,15 +117,47 @@ class Builder(Lowering[Tensor]):
     def gather(self, rows: Tensor, indices: Tensor, type: int = Type.FLOAT32) -> Tensor:
         return self.op("GATHER", [rows, indices], indices.shape + rows.shape[1:], "GatherOptions", type, axis=0)
 
+    def sum(self, x: Tensor, *axes: int) -> Tensor:
+        shape = tuple(length for axis, length in enumerate(x.shape) if axis not in axes)
+        return self.op("SUM", [x, self.ints(*axes)], shape, "ReducerOptions")
+
+    def product(self, vectors: Tensor, weight: Weight) -> Tensor:
+        inputs = [vectors, self.matrix(weight), ABSENT]
+        return self.op("FULLY_CONNECTED", inputs, (vectors.shape[0], weight.rows), "FullyConnectedOptions")
+
+    def unstack(self, x: Tensor) -> list[Tensor]:
+        """The parts along the first axis."""
+        parts = [self.tensor(x.shape[1:], x.type) for _ in range(x.shape[0])]
+        self.operator("UNPACK", [x], parts, "UnpackOptions", num=len(parts), axis=0)
+        return parts
+
+    def branch(self, key: Hashable, shape: Shape, lower: Callable[[Builder, Tensor], Tensor]) -> int:
+        """The index of a subgraph from one tensor of floats to another. It is made once for each key and shape."""
+
+        def make() -> int:
+            net = Builder(self._container)
+            x = net.tensor(shape, Type.FLOAT32)
+            return self._container.branch(net._subgraph("branch", [x], [lower(net, x)]))
+
+        return self.once(("branch", key, shape), make)
+
     def subgraph(self, name: str, graph: Graph) -> Any:
         """Call this after the graph has been lowered."""
         for output, node in graph.outputs.items():
             self._tensors[self[node].number].name = output
+        inputs, outputs = ([self[node] for node in nodes.values()] for nodes in (graph.inputs, graph.outputs))
+        return self._subgraph(name, inputs, outputs)
+
+    def _subgraph(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
         return table(
             "SubGraph",
             name=name,
             tensors=self._tensors,
             operators=self._operators,
-            inputs=[self[node].number for node in graph.inputs.values()],
-            outputs=[self[node].number for node in graph.outputs.values()],
+            inputs=_numbers(inputs),
+            outputs=_numbers(outputs),
         )
+
+
+def _numbers(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor.number for tensor in tensors]

@@ -13,6 +13,7 @@ from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.ir.types import require
+from ggmlc.passes.weights import WEIGHTED
 from ggmlc.targets.circle.blocks import BLOCK
 from ggmlc.weights.bits import pack
 from ggmlc.weights.form import Element, Form, Part, Rows
@@ -53,15 +54,15 @@ def split_digits(graph: Graph) -> Graph:
 
     @cache
     def doubled(x: Op, radix: int) -> Op:
-        groups = ops.Reshape(x, x.rank - 1, (-1, GROUP))
-        return ops.Reshape(ops.Concat((ops.Multiply(groups, ops.Scalar(radix)), groups), x.rank), x.rank - 1, (-1,))
+        groups = tuple(ops.Reshape(each, x.rank - 1, (-1, GROUP)) for each in (ops.scaled(x, radix), x))
+        return ops.Reshape(ops.Concat(groups, x.rank), x.rank - 1, (-1,))
 
     def rule(node: Op) -> Op:
-        if not isinstance(node, ops.Linear | ops.Embedding) or not needs_digits(node.weight):
+        if not isinstance(node, WEIGHTED) or not needs_digits(node.weight):
             return node
         digits = digits_of(node.weight)
-        if isinstance(node, ops.Linear):
-            return ops.Linear(doubled(node.x, digits.radix), digits)
+        if not isinstance(node, ops.Embedding):
+            return replace(node, x=doubled(node.x, digits.radix), weight=digits)
         blocks = ops.Reshape(replace(node, weight=digits), node.rank - 1, (-1, BLOCK))
         high, low = ops.Slice(blocks, 0, GROUP), ops.Slice(blocks, GROUP, BLOCK)
         return ops.Reshape(ops.Add(ops.Multiply(high, ops.Scalar(digits.radix)), low), node.rank - 1, (-1,))

@@ -9,18 +9,11 @@ from ggmlc.formats.circle.schema import Type
 from ggmlc.ir import ops
 from ggmlc.ir.node import Array, Op
 from ggmlc.passes import decompose
+from ggmlc.passes.made_ops import Exp
+from ggmlc.targets.circle import experts
 from ggmlc.targets.circle.blocks import SCALE_SIZE, block_format
-from ggmlc.targets.circle.builder import ABSENT, Builder, Tensor, shape_of
-from ggmlc.targets.table import (
-    HOST_OPS,
-    MIXTURE_OPS,
-    NO_SINKS,
-    PICTURE_OPS,
-    RECURRENT_OPS,
-    TOWER_OPS,
-    Condition,
-    OpTable,
-)
+from ggmlc.targets.circle.builder import Builder, Tensor, shape_of
+from ggmlc.targets.table import HOST_OPS, PICTURE_OPS, RECURRENT_OPS, TOWER_OPS, Condition, OpTable
 from ggmlc.weights.linear_formats import q8_0
 
 TABLE: OpTable[Builder] = OpTable("Circle")
@@ -43,6 +36,8 @@ def _direct(op: type[Op], name: str, options: str | None = None, *conditions: Co
 _direct(ops.Add, "ADD", "AddOptions", _FOUR_AXES)
 _direct(ops.Subtract, "SUB", "SubOptions", _FOUR_AXES)
 _direct(ops.Multiply, "MUL", "MulOptions", _FOUR_AXES)
+_direct(ops.Divide, "DIV", "DivOptions", _FOUR_AXES)
+_direct(Exp, "EXP")
 _direct(ops.Tanh, "TANH")
 _direct(ops.Sigmoid, "LOGISTIC")
 _direct(ops.Gelu, "GELU", "GeluOptions", approximate=True)
@@ -64,27 +59,41 @@ TABLE.native(ops.Transpose, "TRANSPOSE", _FOUR_AXES)(
 TABLE.native(ops.Concat, "CONCATENATION")(
     lambda net, op: net.op("CONCATENATION", net.operands(op), shape_of(op), "ConcatenationOptions", axis=op.axis)
 )
-TABLE.native(ops.Sum, "SUM")(
-    lambda net, op: net.op("SUM", [net[op.x], net.ints(op.axis)], shape_of(op), "ReducerOptions")
-)
 TABLE.native(ops.Clamp, "MAXIMUM, MINIMUM", _FOUR_AXES)(
     lambda net, op: net.binary("MINIMUM", net.binary("MAXIMUM", net[op.x], net.floats(op.low)), net.floats(op.high))
-)
-TABLE.native(ops.MatMul, "BATCH_MATMUL", _FOUR_AXES)(
-    lambda net, op: net.op(
-        "BATCH_MATMUL", [net[op.left], net[op.right]], shape_of(op), "BatchMatMulOptions", adjointRhs=op.transposed
-    )
 )
 TABLE.native(ops.RmsNorm, "RMS_NORM", Condition("three or four axes", lambda op: op.rank in (3, 4)))(
     lambda net, op: net.op("RMS_NORM", [net[op.x], net[op.gain]], shape_of(op), "RmsNormOptions", epsilon=op.epsilon)
 )
+TABLE.native(ops.TopK, "TOPK_V2")(experts.top_k)
+TABLE.native(ops.Take, "GATHER")(experts.take)
+TABLE.native(ops.ExpertLinear, "IF and FULLY_CONNECTED for each expert")(experts.expert_linear)
+
+
+@TABLE.native(ops.Sum, "SUM")
+def _sum(net: Builder, op: ops.Sum) -> Tensor:
+    """onert sums any axis of three, but only some of four."""
+    shape = shape_of(op.x)
+    before, after = math.prod(shape[: op.axis]), math.prod(shape[op.axis + 1 :])
+    return net.reshape(net.sum(net.reshape(net[op.x], (before, shape[op.axis], after)), 1), shape_of(op))
+
+
+@TABLE.native(ops.MatMul, "BATCH_MATMUL", _FOUR_AXES)
+def _matmul(net: Builder, op: ops.MatMul) -> Tensor:
+    def computed(x: Op) -> Tensor:
+        """onert refuses a constant operand, but takes a copy of one."""
+        if not isinstance(x, ops.Constant):
+            return net[x]
+        return net.once(("copy", x), lambda: net.op("RESHAPE", [net[x], net.ints(*x.dimensions)], x.dimensions))
+
+    operands = [computed(op.left), computed(op.right)]
+    return net.op("BATCH_MATMUL", operands, shape_of(op), "BatchMatMulOptions", adjointRhs=op.transposed)
 
 
 @TABLE.native(ops.Linear, "FULLY_CONNECTED")
 def _linear(net: Builder, op: ops.Linear) -> Tensor:
     vectors = math.prod(shape_of(op)[:-1])
-    inputs = [net.reshape(net[op.x], (vectors, op.x.width)), net.matrix(op.weight), ABSENT]
-    return net.reshape(net.op("FULLY_CONNECTED", inputs, (vectors, op.width), "FullyConnectedOptions"), shape_of(op))
+    return net.reshape(net.product(net.reshape(net[op.x], (vectors, op.x.width)), op.weight), shape_of(op))
 
 
 @TABLE.native(
@@ -115,11 +124,11 @@ TABLE.decomposed(ops.SoftCap, "MUL, TANH", decompose.soft_cap)
 TABLE.decomposed(ops.Silu, "LOGISTIC, MUL", decompose.silu)
 # onert's ROPE turns every token by the first one's angles.
 TABLE.decomposed(ops.Rotary, "SLICE, CONCATENATION, MUL, ADD", decompose.rotary)
-TABLE.decomposed(ops.Attention, "BATCH_MATMUL, SOFTMAX", decompose.attention, NO_SINKS)
+TABLE.decomposed(ops.Attention, "BATCH_MATMUL, SOFTMAX", decompose.attention)
+TABLE.decomposed(ops.Softplus, "EXP, DIV, MUL, ADD", decompose.softplus)
 TABLE.removed([ops.RotaryTable, ops.QueryTemperature], "GATHER from a table of positions")
 TABLE.removed(HOST_OPS, "an input that the host fills")
 
 TABLE.decomposed(ops.LayerNorm, "SUM, SUB, RMS_NORM", decompose.layer_norm)
-TABLE.unsupported(MIXTURE_OPS, "it has no mixtures of experts")
-TABLE.unsupported(RECURRENT_OPS, "it has no recurrent layers")
+TABLE.removed(RECURRENT_OPS, "BATCH_MATMUL over all tokens of a step")
 TABLE.unsupported(PICTURE_OPS + TOWER_OPS, "pictures need an OpenVINO target")

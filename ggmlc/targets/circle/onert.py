@@ -90,12 +90,13 @@ def _read_signatures(path: Path) -> dict[str, Signature]:
         for code in map(model.OperatorCodes, range(model.OperatorCodesLength())):
             if Operator.RUN_MODEL in (code.BuiltinCode(), code.DeprecatedBuiltinCode()):
                 raise DamagedArtifactError(f"{quoted(path.name)} would have onert open another file.")
+        entries = (model.SignatureDefs(i).SubgraphIndex() for i in range(model.SignatureDefsLength()))
         return {
             subgraph.Name().decode(): Signature(
                 [_port(subgraph.Tensors(subgraph.Inputs(i))) for i in range(subgraph.InputsLength())],
                 [_port(subgraph.Tensors(subgraph.Outputs(i))) for i in range(subgraph.OutputsLength())],
             )
-            for subgraph in map(model.Subgraphs, range(model.SubgraphsLength()))
+            for subgraph in map(model.Subgraphs, entries)
         }
 
 

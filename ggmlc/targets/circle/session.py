@@ -1,7 +1,7 @@
-"""Runs a Circle artefact in a child process, because onert can crash. The KV cache stays in that process too."""
+"""Runs a Circle artefact in onert."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 
 import msgspec
@@ -12,51 +12,27 @@ from ggmlc.artifact.manifest import MANIFEST
 from ggmlc.ir.node import Array
 from ggmlc.support.child import Child, log_ending
 from ggmlc.support.errors import DamagedArtifactError
+from ggmlc.targets.child_session import ChildSession
 from ggmlc.targets.circle.onert import OnertModel, install_command, library_path
 from ggmlc.targets.host_cache import HostCacheSession
-from ggmlc.targets.session import Encoder, Session
 
 FILES = "files"  # in the manifest's details: the Circle files, in the order in which they run
 _TOLERANCE = 1e-2  # before each product with blocks, onert rounds the activations to eight bits
 
 
-class CircleSession(Session):
-    """It is also its own `Runner`, and hands each call on to the child process."""
-
-    prompt_then_singles = False
-    tolerance = _TOLERANCE
-
-    def __init__(self, artifact: Artifact) -> None:
-        library_path()
-        # Its threads spin while they wait, so that one busy core among theirs makes it many times slower.
-        threads = (psutil.cpu_count(logical=False) or 1) // 2 or 1
-        defaults = {"NUM_THREADS": str(threads), "USE_MMAPED_DATA": "1"}
-        self._child = Child(
-            "onert",
-            partial(_open, artifact),
-            next_step=f"Install the tested version with {install_command()}, and compile the model anew.",
-            explain=partial(log_ending, lines=1),  # onert returns a bare status, and prints what went wrong
-            environment={name: os.environ.get(name, value) for name, value in defaults.items()},
-        )
-
-    def runner(self) -> CircleSession:
-        return self
-
-    def encoder(self) -> Encoder:
-        return lambda texts: self._child.call(_encode, texts)
-
-    def rewind(self, length: int) -> int:
-        return self._child.call(HostCacheSession.rewind, length)
-
-    def feed(self, tokens: Sequence[int]) -> Array:
-        return self._child.call(HostCacheSession.feed, tokens)
-
-    def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
-        return self._child.call(HostCacheSession.probe, tokens)
-
-
-def _encode(session: Session, texts: Sequence[Sequence[int]]) -> Array:
-    return session.encoder()(texts)
+def open_session(artifact: Artifact) -> ChildSession:
+    library_path()
+    # Its threads spin while they wait, so that one busy core among theirs makes it many times slower.
+    threads = (psutil.cpu_count(logical=False) or 1) // 2 or 1
+    defaults = {"NUM_THREADS": str(threads), "USE_MMAPED_DATA": "1"}
+    child = Child(
+        "onert",
+        partial(_open, artifact),
+        next_step=f"Install the tested version with {install_command()}, and compile the model anew.",
+        explain=partial(log_ending, lines=1),  # onert returns a bare status, and prints what went wrong
+        environment={name: os.environ.get(name, value) for name, value in defaults.items()},
+    )
+    return ChildSession(child)
 
 
 def _open(artifact: Artifact) -> HostCacheSession:

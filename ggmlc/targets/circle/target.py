@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from itertools import zip_longest
 from pathlib import Path
 
 from ggmlc.artifact.datafile import DataFile
@@ -11,7 +10,7 @@ from ggmlc.artifact.options import Options
 from ggmlc.formats.circle.container import FILE_LIMIT, Container
 from ggmlc.ir.graph import Graph
 from ggmlc.passes.layout import Layout, Use
-from ggmlc.passes.split_layers import split_layers
+from ggmlc.passes.split_layers import split_together
 from ggmlc.passes.weights import split_offsets
 from ggmlc.support.errors import GgmlcError
 from ggmlc.support.units import byte_size
@@ -20,7 +19,7 @@ from ggmlc.targets.circle.blocks import BLOCK, as_stored, block_format, stored_s
 from ggmlc.targets.circle.builder import Builder, shape_of
 from ggmlc.targets.circle.digits import Digits, needs_digits, split_digits
 from ggmlc.targets.circle.lowerings import TABLE
-from ggmlc.targets.circle.session import FILES, CircleSession
+from ggmlc.targets.circle.session import FILES, open_session
 from ggmlc.targets.session import Session
 from ggmlc.targets.static import StaticTarget, describe_host_cache, first_graph
 from ggmlc.weights.form import Element
@@ -54,18 +53,14 @@ class CircleTarget(StaticTarget):
         return _Plan(job)
 
     def load(self, artifact: Artifact) -> Session:
-        return CircleSession(artifact)
+        return open_session(artifact)
 
 
 class _Plan(Plan):
     def __init__(self, job: Job) -> None:
         for graph in job.legal.graphs.values():
             _require_small_values(graph)
-        parts = {name: split_layers(graph, stored_size, WEIGHT_LIMIT) for name, graph in job.legal.graphs.items()}
-        self._files = [
-            {name: graph for name, graph in zip(parts, graphs, strict=True) if graph}
-            for graphs in zip_longest(*parts.values())
-        ]
+        self._files = split_together(job.legal.graphs, stored_size, WEIGHT_LIMIT, WEIGHT_LIMIT)
         self.size = sum(map(_file_size, self._files))
         self.interface, self.host_cache = interface_of(first_graph(job)), describe_host_cache(job)
 
@@ -82,7 +77,7 @@ class _Plan(Plan):
 
 def lay_out(graphs: Mapping[str, Graph]) -> DataFile:
     """A file with a subgraph for each graph. They share their buffers."""
-    container, subgraphs = Container(as_stored), []
+    container, subgraphs = Container(as_stored, len(graphs)), []
     for name, graph in graphs.items():
         TABLE.lower(net := Builder(container), graph)
         subgraphs.append(net.subgraph(name, graph))

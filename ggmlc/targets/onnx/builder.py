@@ -34,10 +34,11 @@ class Builder(Lowering[str]):
         self.nodes.append(helper.make_node(kind, inputs, [output or name], name, **attributes))
         return output or name
 
-    def split(self, x: str, axis: int, sizes: Sequence[int]) -> list[str]:
-        name = f"Split_{len(self.nodes)}"
-        outputs = [f"{name}_{index}" for index in range(len(sizes))]
-        self.nodes.append(helper.make_node("Split", [x, self.ints(*sizes)], outputs, name, axis=axis))
+    def multiple(self, kind: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
+        """An op with `count` results."""
+        name = f"{kind}_{len(self.nodes)}"
+        outputs = [f"{name}_{index}" for index in range(count)]
+        self.nodes.append(helper.make_node(kind, inputs, outputs, name, **attributes))
         return outputs
 
     def ints(self, *values: int) -> str:
@@ -45,6 +46,9 @@ class Builder(Lowering[str]):
 
     def half(self, value: float) -> str:
         return self._literal(value, np.float16)
+
+    def byte(self, value: int) -> str:
+        return self._literal(value, np.uint8)
 
     def reshape(self, x: str, pattern: Sequence[int]) -> str:
         return self.op("Reshape", x, self.ints(*pattern))
@@ -86,13 +90,19 @@ class Models:
     def size(self) -> int:
         return sum(plane.size for plane in self.planes.values())
 
+    @property
+    def unshared_size(self) -> int:
+        """If each model has its own copy of its weights."""
+        tensors = (tensor for model in self.by_name.values() for tensor in model.graph.initializer)
+        return sum(self.planes[tensor.name].size for tensor in tensors if tensor.name in self.planes)
+
 
 def _model(name: str, graph: Graph, net: Builder, table: OpTable[Builder], opset: int) -> ModelProto:
     table.lower(net, graph)
     for output, node in graph.outputs.items():
         net.op("Identity", net[node], output=output)
     body = helper.make_graph(
-        net.nodes, name, _value_infos(graph.inputs), _value_infos(graph.outputs), list(net.initializers.values())
+        net.nodes, name, value_infos(graph.inputs), value_infos(graph.outputs), list(net.initializers.values())
     )
     standard = [helper.make_opsetid("", opset)]
     extensions = [helper.make_opsetid(domain, 1) for domain in sorted({node.domain for node in net.nodes} - {""})]
@@ -105,7 +115,7 @@ def _model(name: str, graph: Graph, net: Builder, table: OpTable[Builder], opset
     )
 
 
-def _value_infos(nodes: Mapping[str, Op]) -> list[ValueInfoProto]:
+def value_infos(nodes: Mapping[str, Op]) -> list[ValueInfoProto]:
     return [
         helper.make_tensor_value_info(
             name,
@@ -116,8 +126,9 @@ def _value_infos(nodes: Mapping[str, Op]) -> list[ValueInfoProto]:
     ]
 
 
-def interface_of_model(model: ModelProto) -> Interface:
-    def port(value: ValueInfoProto) -> Port:
-        return Port(value.name, f"{element_of(value)}[{', '.join(map(str, shape_of(value)))}]")
+def interface_of_graph(graph: Graph) -> Interface:
+    def ports(nodes: Mapping[str, Op]) -> list[Port]:
+        values = value_infos(nodes)
+        return [Port(value.name, f"{element_of(value)}[{', '.join(map(str, shape_of(value)))}]") for value in values]
 
-    return Interface(list(map(port, model.graph.input)), list(map(port, model.graph.output)), [])
+    return Interface(ports(graph.inputs), ports(graph.outputs), [])

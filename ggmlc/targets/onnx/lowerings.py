@@ -3,24 +3,18 @@
 import math
 
 import numpy as np
+from onnx import TensorProto
 
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.passes import decompose
+from ggmlc.passes.made_ops import Exp, ExpertMatrices, Leading
 from ggmlc.targets.onnx.builder import Builder
 from ggmlc.targets.onnx.stacking import Split
-from ggmlc.targets.table import (
-    HOST_OPS,
-    MIXTURE_OPS,
-    NO_SINKS,
-    PICTURE_OPS,
-    RECURRENT_OPS,
-    TOWER_OPS,
-    Condition,
-    OpTable,
-)
+from ggmlc.targets.table import HOST_OPS, PICTURE_OPS, RECURRENT_OPS, TOWER_OPS, Condition, OpTable
 
 Table = OpTable[Builder]
+Lookup = ops.Embedding | ExpertMatrices
 
 OPSET = 14  # ATC documents 11 to 18, and language models are known to pass through it at 13 and 14
 _HALF = np.finfo(np.float16)
@@ -28,6 +22,8 @@ _ELEMENTWISE: dict[type[Op], str] = {
     ops.Add: "Add",
     ops.Subtract: "Sub",
     ops.Multiply: "Mul",
+    ops.Divide: "Div",
+    Exp: "Exp",
     ops.Tanh: "Tanh",
     ops.Sigmoid: "Sigmoid",
 }
@@ -54,6 +50,10 @@ def common_table(target: str) -> Table:
     table.native(ops.Sum, "ReduceSum")(lambda net, op: net.op("ReduceSum", net[op.x], net.ints(op.axis), keepdims=0))
     table.native(ops.Softmax, "Softmax")(lambda net, op: net.op("Softmax", net[op.x], axis=op.rank - 1))
     table.native(ops.MatMul, "MatMul")(_matmul)
+    table.native(ops.TopK, "TopK")(_top_k)
+    table.native(ops.Take, "GatherElements")(
+        lambda net, op: net.op("GatherElements", *net.operands(op), axis=op.rank - 1)
+    )
 
     table.decomposed(ops.Append, "Concat", decompose.append)
     table.decomposed(ops.SoftCap, "Mul, Tanh", decompose.soft_cap)
@@ -62,26 +62,36 @@ def common_table(target: str) -> Table:
     table.decomposed(ops.ExactGelu, "Clip, Sigmoid, Mul, Add", decompose.exact_gelu)
     table.decomposed(ops.LayerNorm, "ReduceSum, Sub and the RMS norm", decompose.layer_norm)
     table.decomposed(ops.Rotary, "Slice, Concat, Mul, Add", decompose.rotary)
-    table.decomposed(ops.Attention, "MatMul, Softmax", decompose.attention, NO_SINKS)
+    table.decomposed(ops.Attention, "MatMul, Softmax", decompose.attention)
+    table.decomposed(ops.Softplus, "Clip, Exp, Div, Mul, Add", decompose.softplus)  # Hexagon's own is out by up to 6%
     table.removed([ops.RotaryTable, ops.QueryTemperature], "Gather from a table of positions")
     table.removed(HOST_OPS, "a graph input")
-    table.unsupported(MIXTURE_OPS, "it cannot route a mixture of experts")
-    table.unsupported(RECURRENT_OPS, "it cannot run recurrent layers")
+    table.removed(RECURRENT_OPS, "MatMul over all tokens of a step")
+    table.removed([ops.ExpertLinear], "Gather of the chosen experts, MatMul")
     table.unsupported(PICTURE_OPS + TOWER_OPS, "pictures need an OpenVINO target")
     return table
 
 
 def standard_table(target: str) -> Table:
     table = common_table(target)
-    table.native(Split, "Split")(lambda net, op: net.split(net[op.x], op.axis, op.sizes))
-    table.native(ops.Embedding, "Gather")(embedding)
+    table.native(Split, "Split")(
+        lambda net, op: net.multiple("Split", len(op.sizes), net[op.x], net.ints(*op.sizes), axis=op.axis)
+    )
+    table.native(Leading, "Shape, Slice")(_leading)
+    table.native(ops.Embedding, "Gather")(lookup)
+    table.native(ExpertMatrices, "Gather")(lookup)
     table.native(ops.Linear, "MatMul")(linear)
     table.native(ops.RmsNorm, "ReduceMax, ReduceMean, Sqrt, Div")(_rms_norm)
     return table
 
 
-def embedding(net: Builder, op: ops.Embedding) -> str:
-    return net.op("Gather", net.weight(op.weight), net[op.ids], axis=0)
+def table_shape(op: Lookup) -> tuple[int, ...]:
+    """The weight's shape, with what the ids choose from as its first axis."""
+    return (op.weight.rows, op.width) if isinstance(op, ops.Embedding) else (op.experts, op.size(1), op.width)
+
+
+def lookup(net: Builder, op: Lookup) -> str:
+    return net.op("Gather", net.weight(op.weight, table_shape(op)), net[op.ids], axis=0)
 
 
 def linear(net: Builder, op: ops.Linear) -> str:
@@ -100,6 +110,16 @@ def _matmul(net: Builder, op: ops.MatMul) -> str:
     *stacked, rows, columns = range(op.right.rank)
     right = net.op("Transpose", net[op.right], perm=(*stacked, columns, rows)) if op.transposed else net[op.right]
     return net.op("MatMul", net[op.left], right)
+
+
+def _top_k(net: Builder, op: ops.TopK) -> str:
+    _, indices = net.multiple("TopK", 2, net[op.x], net.ints(op.count), axis=op.rank - 1)
+    return net.op("Cast", indices, to=TensorProto.INT32)
+
+
+def _leading(net: Builder, op: Leading) -> str:
+    count = net.op("Shape", net.reshape(net[op.counted], [-1]))
+    return net.op("Slice", net[op.x], net.ints(*[0] * op.rank), net.op("Concat", *[count] * op.rank, axis=0))
 
 
 def _rms_norm(net: Builder, op: ops.RmsNorm) -> str:

@@ -1,6 +1,6 @@
 """Runs float16 graphs over a cache that the host keeps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from ggmlc.ir.graph import IDS
 from ggmlc.ir.node import Array
 from ggmlc.support.errors import DamagedArtifactError, quoted, vendor_errors
 from ggmlc.support.extras import missing_extra
-from ggmlc.targets.host_cache import Execute, HostCacheSession
+from ggmlc.targets.host_cache import Allocate, Execute, HostCacheSession
 from ggmlc.targets.onnx.files import resolve_locations
 from ggmlc.targets.session import Device
 
@@ -22,9 +22,6 @@ DEVICE_TOLERANCE = 1e-2  # an NPU rounds every result to float16, where the CPU 
 _CANN, _CPU = "CANNExecutionProvider", "CPUExecutionProvider"
 _PACKAGES = ("onnxruntime", "onnxruntime-cann")
 _FATAL_ONLY = 4
-
-
-Allocate = Callable[[str, tuple[int, ...]], Array]
 
 
 def _zeros(name: str, shape: tuple[int, ...]) -> Array:
@@ -37,19 +34,13 @@ class Float16Session(HostCacheSession):
     def __init__(self, artifact: Artifact, execute: Execute, *, allocate: Allocate = _zeros, **options: Any) -> None:
         super().__init__(artifact, partial(self._checked, execute), allocate=allocate, **options)
 
-    def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
-        caches = dict(super().probe(tokens))
-        for entry in self._layout.entries:
-            ends = np.cumsum(list(entry.parts.values()), dtype=int)
-            caches.update(zip(entry.parts, np.split(caches[entry.input], ends, axis=1), strict=False))
-        return caches
-
     def _checked(self, execute: Execute, graph: str, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         halves = {name: x.astype(np.float16) if x.dtype == np.float32 else x for name, x in feeds.items()}
         outputs, tokens = execute(graph, halves), feeds[IDS].shape[1]
         shapes: dict[str, tuple[int, ...]] = {
             entry.output: (1, entry.heads, tokens, entry.size) for entry in self._layout.entries
         }
+        shapes |= {state.output: (1, *state.shape) for state in self._layout.recurrent}
         shapes |= {} if self._layout.pooling else {self._result.name: (1, tokens, self._result.width)}
         for name, shape in shapes.items():
             if getattr(outputs.get(name), "shape", None) != shape:
@@ -62,7 +53,7 @@ def run_session(session: Any, feeds: Mapping[str, Array]) -> dict[str, Array]:
     return dict(zip(names, session.run(names, dict(feeds)), strict=True))
 
 
-def onnx_runtime_session(artifact: Artifact, model: ModelProto, allocate: Allocate = _zeros) -> Float16Session:
+def onnx_runtime_session(artifact: Artifact, model: ModelProto) -> Float16Session:
     """Runs a graph of any token count, whose weights lie in the artefact, on CANN if present or else the CPU."""
     try:
         from ggmlc.targets.onnx.library import ort
@@ -98,7 +89,6 @@ def onnx_runtime_session(artifact: Artifact, model: ModelProto, allocate: Alloca
         packages=_PACKAGES,
         device=device,
         pads=False,
-        allocate=allocate,
     )
 
 

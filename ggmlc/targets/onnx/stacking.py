@@ -1,4 +1,4 @@
-"""Joins the layers' KV caches into one input, because Ascend's runtime takes at most 128 axes over all inputs."""
+"""Joins the layers' states into a few inputs, because Ascend's runtime takes at most 128 axes over all inputs."""
 
 from dataclasses import replace
 
@@ -7,8 +7,8 @@ import numpy as np
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Array, MultiOp, Op, Values
-from ggmlc.ir.state import KVCache, State
-from ggmlc.ir.types import TensorType, require
+from ggmlc.ir.state import KVCache, RecurrentState, State
+from ggmlc.ir.types import Shape, TensorType, require
 
 _HEADS_AXIS = 1
 
@@ -29,19 +29,42 @@ class Split(MultiOp):
         return tuple(np.split(value(self.x), np.cumsum(self.sizes[:-1], dtype=int), self.axis))
 
 
-def stack_caches(graph: Graph) -> Graph:
-    """A pass, for caches that the host keeps. They are stacked along their heads, with a stack for each head size."""
-    by_size: dict[int, list[KVCache]] = {}
+class _RecurrentStack(RecurrentState):
+    """Its names have no dots, as those of a stacked KV cache have none."""
+
+    @property
+    def input(self) -> str:
+        return f"past_states{self.suffix}"
+
+    @property
+    def output(self) -> str:
+        return f"next_states{self.suffix}"
+
+
+def stack_states(graph: Graph) -> Graph:
+    """A pass, for states that the host keeps. Those of one kind and one size of head are stacked along their heads."""
+    caches: dict[int, list[State]] = {}
+    recurrent: dict[Shape, list[State]] = {}
     for state in graph.states:
         if isinstance(state, KVCache):
-            by_size.setdefault(state.value.width, []).append(state)
-    states: list[State] = [state for state in graph.states if not isinstance(state, KVCache)]
+            caches.setdefault(state.value.width, []).append(state)
+        else:
+            recurrent.setdefault(state.value.shape[_HEADS_AXIS + 1 :], []).append(state)
+
+    def heads(states: list[State]) -> dict[str, int]:
+        return {state.input: state.value.size(_HEADS_AXIS) for state in states}
+
+    def joined(states: list[State]) -> Op:
+        return ops.Concat(tuple(state.value for state in states), _HEADS_AXIS)
+
+    stacks: list[tuple[State, list[State]]] = []
+    for size, states in caches.items():
+        stacks.append((KVCache(f"_{size}" * (len(caches) > 1), rows := joined(states), rows, heads(states)), states))
+    for shape, states in recurrent.items():
+        stacks.append((_RecurrentStack("".join(f"_{length}" for length in shape), joined(states)), states))
     pieces: dict[Op, Op] = {}
-    for size, caches in by_size.items():
-        pasts = [graph.inputs[cache.input] for cache in caches]
-        heads = {past.name: past.size(_HEADS_AXIS) for past in pasts}
-        new_rows = ops.Concat(tuple(cache.new_rows for cache in caches), _HEADS_AXIS)
-        states.append(stack := KVCache(f"_{size}" if len(by_size) > 1 else "", new_rows, new_rows, heads))
-        stacked = ops.Input(stack.input, ops.Concat(tuple(pasts), _HEADS_AXIS).type)
-        pieces.update(zip(pasts, Split(stacked, _HEADS_AXIS, tuple(heads.values())).results(), strict=True))
-    return replace(graph, states=tuple(states)).rewritten(lambda node: pieces.get(node, node))
+    for stack, states in stacks:
+        pasts = tuple(graph.inputs[state.input] for state in states)
+        stacked = ops.Input(stack.input, ops.Concat(pasts, _HEADS_AXIS).type)
+        pieces.update(zip(pasts, Split(stacked, _HEADS_AXIS, tuple(heads(states).values())).results(), strict=True))
+    return replace(graph, states=tuple(stack for stack, _ in stacks)).rewritten(lambda node: pieces.get(node, node))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ggmlc.ir.node import Array
 from ggmlc.passes.layout import Layout, Use
-from ggmlc.targets.onnx.storage import BYTES, half_layout
+from ggmlc.targets.onnx.storage import BYTES, HALF, half_layout
 from ggmlc.weights.form import Element, Part, Rows
 from ggmlc.weights.views import Dense, in_plain_integers
 from ggmlc.weights.weight import StoredWeight, Weight
@@ -23,13 +23,19 @@ def is_blocked(weight: Weight) -> bool:
 
 
 def layout(weight: Weight, use: Use) -> Layout:
-    """Codes of 4 or 8 bits if the weight has blocks, and float16 if not. A lookup needs the codes as float16."""
+    """Codes of 4 or 8 bits if the weight has blocks, and float16 if not. A lookup needs a copy of its own."""
     if not is_blocked(weight):
         return half_layout(weight)
     stored = in_plain_integers(weight)
     forms = [replace(stored.form, group=block_size(stored))] if Use.PRODUCT in use else []
-    forms += [replace(stored.form, code=Element.F16)] if Use.LOOKUP in use else []
+    forms += [stored.form] if Use.LOOKUP in use else []
     return Layout(stored, str(forms[0]), sum(form.size(weight.rows, weight.columns) for form in forms))
+
+
+def stored_size(weight: Weight) -> int:
+    """Once, in the form for a product."""
+    form = replace(weight.form, group=block_size(weight)) if is_blocked(weight) else HALF
+    return form.size(weight.rows, weight.columns)
 
 
 def block_size(weight: Weight) -> int:
@@ -43,10 +49,16 @@ def unsigned_codes(weight: Weight) -> Weight:
     return StoredWeight(f"{weight.name}.codes", weight.rows, weight.form.code.size(weight.columns), BYTES, blocks)
 
 
-def half_codes(weight: Weight) -> Weight:
-    """For a lookup, which Hexagon does only on floats. Every code is exact in float16."""
-    codes = _by_pieces(weight, lambda rows: rows.values(Part.CODES))
-    return Dense(f"{weight.name}.codes", weight.rows, weight.columns, codes, Element.F16)
+def table_bytes(weight: Weight) -> Weight:
+    """Unsigned codes for a lookup. 4-bit ones pair a row's first half with its second, so a Concat unpacks them."""
+    if weight.form.code is Element.I8:
+        return unsigned_codes(weight)
+
+    def paired(rows: Rows) -> Array:
+        low, high = np.hsplit(rows.values(Part.CODES).view(np.uint8) + np.uint8(8), 2)
+        return np.asarray(low | high << np.uint8(4))
+
+    return StoredWeight(f"{weight.name}.codes", weight.rows, weight.columns // 2, BYTES, _by_pieces(weight, paired))
 
 
 def half_scales(weight: Weight, block: int) -> Weight:

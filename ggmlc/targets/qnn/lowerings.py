@@ -8,10 +8,12 @@ from onnx import TensorProto
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.passes import decompose
+from ggmlc.passes.made_ops import ExpertMatrices
 from ggmlc.targets.onnx.builder import Builder
-from ggmlc.targets.onnx.lowerings import common_table, embedding, linear
+from ggmlc.targets.onnx.lowerings import Lookup, common_table, linear, lookup, table_shape
 from ggmlc.targets.qnn import blocks
 from ggmlc.targets.table import Condition
+from ggmlc.weights.form import Element
 
 OPSET = 23  # the first with RMSNormalization
 TABLE = common_table("QNN")
@@ -41,14 +43,29 @@ def _blocked_linear(net: Builder, op: ops.Linear) -> str:
     return net.op("MatMulNBits", net[op.x], codes, scales, domain="com.microsoft", **sizes)
 
 
-@TABLE.native(ops.Embedding, "Gather, Mul", _BLOCKED, inputs=("ids", "codes", "scales"))
-def _blocked_embedding(net: Builder, op: ops.Embedding) -> str:
-    weight, group = op.weight, op.weight.form.group
-    groups = weight.columns // group
-    codes = net.external((weight, "half codes"), lambda: blocks.half_codes(weight), (weight.rows, weight.columns))
-    scales = net.external((weight, "group scales"), lambda: blocks.half_scales(weight, group), (weight.rows, groups))
-    rows = (net.reshape(net.op("Gather", table, net[op.ids]), (0, 0, groups, -1)) for table in (codes, scales))
-    return net.reshape(net.op("Mul", *rows), (0, 0, weight.columns))
+def _blocked_lookup(net: Builder, op: Lookup) -> str:
+    """Hexagon gathers bytes only as quantised numbers. With a step of 1/16, a byte's low half becomes a fraction."""
+    weight, (*rows, columns) = op.weight, table_shape(op)
+    groups, in_pairs = columns // weight.form.group, weight.form.code is Element.I4
+    table = net.external(
+        (weight, "bytes"),
+        lambda: blocks.table_bytes(weight),
+        (*rows, weight.form.code.size(columns)),
+        TensorProto.UINT8,
+    )
+    quantisation = net.half(1 / 16 if in_pairs else 1), net.byte(128)
+    gathered = net.op("Gather", net.op("DequantizeLinear", table, *quantisation), net[op.ids])
+    codes = net.op("DequantizeLinear", net.op("QuantizeLinear", gathered, *quantisation), *quantisation)
+    if in_pairs:
+        high = net.op("Floor", codes)
+        low = net.op("Sub", net.op("Mul", net.op("Sub", codes, high), net.half(16)), net.half(8))
+        codes = net.op("Concat", low, high, axis=-1)
+    scales = net.external(
+        (weight, "group scales"), lambda: blocks.half_scales(weight, weight.form.group), (*rows, groups)
+    )
+    kept = [0] * (op.rank - 1)
+    factors = (net.reshape(x, (*kept, groups, -1)) for x in (codes, net.op("Gather", scales, net[op.ids])))
+    return net.reshape(net.op("Mul", *factors), (*kept, columns))
 
 
 @TABLE.native(ops.RmsNorm, "RMSNormalization", _RANK_3)
@@ -67,4 +84,6 @@ TABLE.decomposed(ops.RmsNorm, "Reshape, RMSNormalization", _norm_of_rows)
 del TABLE.entries[ops.Sigmoid]  # in a gate, Hexagon's own has three times the error that float16 explains
 TABLE.decomposed(ops.Sigmoid, "Tanh, Mul, Add", decompose.sigmoid)
 TABLE.native(ops.Linear, "MatMul", _PLAIN)(linear)
-TABLE.native(ops.Embedding, "Gather", _PLAIN)(embedding)
+for _op in (ops.Embedding, ExpertMatrices):
+    TABLE.native(_op, "Gather of bytes, Mul", _BLOCKED, inputs=("ids", "codes", "scales"))(_blocked_lookup)
+    TABLE.native(_op, "Gather", _PLAIN)(lookup)

@@ -10,6 +10,7 @@ import pytest
 import ggmlc
 from ggmlc.targets.ascend.reader import read_bundle
 from tests.helpers.cases import STEPS, TOKENS
+from tests.helpers.marks import slow
 from tests.targets.ascend.samples import om
 from tests.targets.onnx.helpers import excess_error
 
@@ -30,7 +31,7 @@ def matches(artifact, name, case_file):
 
 @pytest.mark.parametrize(
     "name",
-    ["gemma4", pytest.param("gemma2-27b-depth", marks=pytest.mark.slow)],  # two head sizes; caches past 128 axes
+    ["gemma4", *map(slow, ["gemma2-27b-depth", "nemotron_h_moe"])],  # two head sizes; over 128 axes; every state
 )
 def test_atc_compiles_a_gguf_file_with_an_open_cache(case_file, tmp_path, monkeypatch, with_atc, with_lite, name):
     monkeypatch.setattr("ggmlc.targets.onnx.target.OnnxTarget.default_context", 80)  # so that the text outgrows a gear

@@ -7,26 +7,27 @@ import pytest
 
 import ggmlc
 from ggmlc.formats.onnx import external_tensors, read_model
-from ggmlc.support.errors import DamagedArtifactError, UnsupportedModelError
+from ggmlc.support.errors import DamagedArtifactError
 from ggmlc.targets.ascend.reader import read_bundle
 from ggmlc.targets.onnx.library import ort
-from tests.helpers.cases import STEPS, TOKENS
-from tests.helpers.marks import VARIED
+from tests.helpers.cases import CASES, STEPS, TOKENS
+from tests.helpers.marks import VARIED, slow_except
 from tests.helpers.smollm2 import PROSE, kl
-from tests.targets.onnx.helpers import REFUSED, excess_error, reseal, supported
+from tests.targets.onnx.helpers import excess_error, reseal
 
 
-@pytest.mark.parametrize("name", supported(*VARIED, "mixed", "lora-llama"))
-def test_a_dense_model_matches_llama_cpp(case_file, case_lora, tmp_path, name):
+@pytest.mark.parametrize("name", slow_except(CASES, [*VARIED, "mixed", "lora-llama", "nemotron_h_moe"]))
+def test_a_model_matches_llama_cpp(case_file, case_lora, tmp_path, name):
     artifact = ggmlc.compile(case_file(name), "ascend", tmp_path / "out", lora=case_lora(name), prefill_chunk=8)
     assert excess_error(ggmlc.load(artifact).logits(TOKENS, steps=STEPS), name, case_file(name), case_lora(name)) < 1.5
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_other_models_are_refused_by_name(case_file, tmp_path, name):
-    with pytest.raises(UnsupportedModelError, match=f"Ascend target cannot compile .*{REFUSED[name]}"):
-        ggmlc.compile(case_file(name), "ascend", tmp_path / "out")
-    assert not any(tmp_path.iterdir())
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_the_cache_grows_with_the_text_and_shrinks_for_the_next(case_file, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("ggmlc.targets.host_cache._GROWTH", 5)
+    model = ggmlc.load(ggmlc.compile(case_file(name), "ascend", tmp_path / "out", prefill_chunk=8))
+    for _ in range(2):
+        assert excess_error(model.logits(TOKENS, steps=STEPS), name, case_file(name)) < 1.5
 
 
 def test_a_split_bundle_with_a_fixed_cache_matches_llama_cpp(case_file, tmp_path, always_split):

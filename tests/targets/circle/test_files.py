@@ -12,7 +12,7 @@ from ggmlc.ir.types import Kind, TensorType
 from ggmlc.support.errors import DamagedModelError, GgmlcError, UnsupportedModelError
 from ggmlc.targets.circle import target
 from ggmlc.targets.circle.lowerings import TABLE
-from tests.helpers.cases import MIXTURES, RECURRENT, TYPES
+from tests.helpers.cases import TYPES
 from tests.helpers.graphs import traced
 from tests.helpers.tiny import decoder
 
@@ -65,11 +65,16 @@ def test_the_lookup_holds_to_the_runtimes_ranks(case_file, shape, fits):
             TABLE.legalize(graph)
 
 
-@pytest.mark.parametrize("name", [*MIXTURES, *RECURRENT])
-def test_mixtures_and_recurrent_layers_are_refused_by_name(compiled, tmp_path, name):
-    with pytest.raises(UnsupportedModelError, match=r"ExpertLinear \(%" if name in MIXTURES else r"RealTokens \(%"):
-        compiled(name)
-    assert not list(tmp_path.iterdir())
+def test_each_expert_is_stored_once_and_multiplied_only_in_a_branch(compiled):
+    model = circle.Model.Model.GetRootAs((compiled("mixtral").path / "model.circle").read_bytes())
+    buffers = {}
+    for subgraph in map(model.Subgraphs, range(model.SubgraphsLength())):
+        for tensor in map(subgraph.Tensors, range(subgraph.TensorsLength())):
+            if b"_exps" in tensor.Name():
+                assert subgraph.Name() == b"branch"
+                buffers.setdefault(tensor.Name(), []).append(tensor.Buffer())
+    assert len(buffers) == 2 * 3 * 4  # layers, projections, experts
+    assert all(prefill == decode for prefill, decode in buffers.values())
 
 
 def test_scores_beyond_the_runtimes_offsets_are_refused(tmp_path):

@@ -9,19 +9,30 @@ import pytest
 import ggmlc
 from ggmlc.ir import ops
 from ggmlc.targets.circle import target
-from tests.helpers.cases import COLUMNS, DENSE, LLAMA, TOKENS, TOLERANCE, TYPES, VARIANTS, recorded, relative_error
+from tests.helpers.cases import (
+    ARCHITECTURES,
+    COLUMNS,
+    LLAMA,
+    TOKENS,
+    TOLERANCE,
+    TYPES,
+    VARIANTS,
+    WIDE,
+    recorded,
+    relative_error,
+)
 from tests.helpers.graphs import interpreted, traced
 from tests.helpers.marks import slow, slow_except
+from tests.helpers.parts import with_experts
 from tests.helpers.smollm2 import PROSE, kl
 from tests.helpers.tiny import VOCABULARY, Tensor, Type
 from tests.targets.circle.helpers import logits, needs_onert
 
 pytestmark = needs_onert
 
-DENSE_VARIANTS = [name for name, model in VARIANTS.items() if "expert_count" not in model.keys]
 FLOATS = ["F32", "F16", "BF16"]
 COMMON = ["Q4_0", "Q8_0", "mixed", "lora-llama"]
-RARE = [name for name in TYPES if name not in FLOATS + COMMON and not name.startswith("experts")]
+RARE = [name for name in TYPES if name not in FLOATS + COMMON]
 
 
 class Rounded(ops.Unary):
@@ -32,10 +43,11 @@ class Rounded(ops.Unary):
 
 
 def with_rounding(node):
-    return replace(node, x=Rounded(node.x)) if isinstance(node, ops.Linear) and node.weight.form.group else node
+    rounds = isinstance(node, ops.Linear | ops.ExpertLinear) and node.weight.form.group
+    return replace(node, x=Rounded(node.x)) if rounds else node
 
 
-@pytest.mark.parametrize("name", slow_except([*DENSE, *DENSE_VARIANTS, *FLOATS, "lora-phi3"]))
+@pytest.mark.parametrize("name", slow_except([*ARCHITECTURES, *VARIANTS, *FLOATS, "lora-phi3", "lora-mixtral"]))
 def test_float_models_match_llama_cpp(compiled, name):
     assert relative_error(logits(compiled(name)), recorded(name)) < TOLERANCE
 
@@ -52,7 +64,9 @@ def test_quantised_models_match_llama_cpp_as_far_as_rounded_activations_can(comp
     assert artifact.manifest.weights.exact
 
 
-@pytest.mark.parametrize(("name", "share"), [("gemma4", 0.3), slow("mixed", 0.85), slow("lora-llama", 0.3)])
+@pytest.mark.parametrize(
+    ("name", "share"), [("gemma4", 0.3), slow("mixed", 0.85), slow("lora-llama", 0.3), slow("nemotron_h_moe", 0.4)]
+)
 def test_a_model_in_several_files_gives_the_same_logits(compiled, monkeypatch, name, share):
     whole = compiled(name)
     expected = logits(whole)
@@ -61,6 +75,13 @@ def test_a_model_in_several_files_gives_the_same_logits(compiled, monkeypatch, n
     assert len(split.manifest.details["files"]) > 1
     assert "2 GiB" in split.notes[0]
     assert np.array_equal(logits(split), expected)
+
+
+def test_experts_in_digits_give_the_interpreters_logits(tmp_path):
+    path = with_experts(WIDE, count=3, used=3, hidden=256).quantized(Type.Q6_K).write(tmp_path / "model.gguf")
+    artifact = ggmlc.compile(path, "circle", tmp_path / "out", context=32, prefill_chunk=4)
+    assert "digits" in artifact.manifest.weights.summary
+    assert relative_error(logits(artifact), interpreted(traced(path))) < 0.1
 
 
 def test_activations_of_twenty_thousand_are_normed(tmp_path):

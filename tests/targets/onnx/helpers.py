@@ -11,18 +11,9 @@ from ggmlc.passes.weights import convert_weights
 from ggmlc.weights.views import Dense
 from tests.helpers import cases
 from tests.helpers.graphs import interpreted, traced
-from tests.helpers.marks import slow_except
 from tests.helpers.tiny import seeded
 
 FLOAT16_CEILING = 0.03  # relative error at the worst position; a dropped feature gives over 0.1
-REFUSED = {name: "mixture of experts" for name in cases.CASES if cases.CASES[name].keys.get("expert_count")}
-REFUSED |= dict.fromkeys(cases.RECURRENT, "recurrent layers")
-SUPPORTED = [name for name in cases.CASES if name not in REFUSED]
-
-
-def supported(*quick):
-    """All the dense cases, of which those not named are slow."""
-    return slow_except(SUPPORTED, quick)
 
 
 def excess_error(logits, name, path, lora=None):

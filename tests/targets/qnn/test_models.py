@@ -2,38 +2,47 @@
 
 import gguf
 import numpy as np
+import onnx
 import pytest
 
 import ggmlc
 from ggmlc.ir import ops
 from ggmlc.passes.layout import Use
-from ggmlc.support.errors import UnsupportedModelError
 from ggmlc.targets.qnn import blocks
-from ggmlc.targets.qnn.target import SOCS
+from ggmlc.targets.qnn.socs import SOCS
 from ggmlc.weights.form import Part
-from tests.helpers.cases import TOKENS, TYPES
+from tests.helpers.cases import ARCHITECTURES, TOKENS, TYPES
 from tests.helpers.graphs import traced
+from tests.helpers.marks import slow_except
 from tests.helpers.smollm2 import PROSE, kl
 from tests.helpers.tiny import NewType, Type
-from tests.targets.onnx.helpers import REFUSED, excess_error, supported
+from tests.targets.onnx.helpers import excess_error
 
 SMALL = {"soc": "SM8650", "context": 32, "prefill_chunk": 16}
 STEPS = [23, 1]  # a prompt of two chunks, of which the second is padded, and a step of the decode graph
 BLOCKED = [kind.name for kind in Type if kind.name in TYPES and gguf.GGML_QUANT_SIZES[kind][0] > 1]
+# A type for each form of weight. The stored codes of all are checked without the emulator.
+FORMS = ["F32", "F16", "Q8_0", "Q2_K", "TQ2_0", "NVFP4", "mixed", "experts-Q4_K", "experts-MXFP4"]
+MODELS = [*ARCHITECTURES, *FORMS, "llama-tied-odd-heads", "rope-partial", "lora-llama", "lora-mixtral"]
 
 
-@pytest.mark.parametrize("name", supported("mixed"))
-def test_a_dense_model_matches_llama_cpp(case_file, case_lora, tmp_path, name):
+@pytest.mark.parametrize("name", slow_except(MODELS, ["mixed"]))
+def test_a_model_matches_llama_cpp(case_file, case_lora, tmp_path, name):
     artifact = ggmlc.compile(case_file(name), "qnn", tmp_path / "out", lora=case_lora(name), **SMALL)
     assert artifact.manifest.weights.exact == (name in (*BLOCKED, "F16", *NewType.__members__))
     assert excess_error(ggmlc.load(artifact).logits(TOKENS, steps=STEPS), name, case_file(name), case_lora(name)) < 2
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_other_models_are_refused_by_name(case_file, tmp_path, name):
-    with pytest.raises(UnsupportedModelError, match=f"QNN target cannot compile .*{REFUSED[name]}"):
-        ggmlc.compile(case_file(name), "qnn", tmp_path / "out", **SMALL)
-    assert not any(tmp_path.iterdir())
+@pytest.mark.slow
+def test_a_model_in_parts_keeps_its_interface_and_its_logits(case_file, tmp_path, monkeypatch):
+    name = "nemotron_h_moe"
+    monkeypatch.setattr("ggmlc.targets.qnn.target.PART_SIZE", 100_000)
+    artifact = ggmlc.compile(case_file(name), "qnn", tmp_path / "out", **SMALL)
+    for wrapper in ("prefill.onnx", "decode.onnx"):
+        graph = onnx.load(artifact.path / wrapper).graph
+        assert 2 * len(graph.node) == sum(file.endswith("_qnn.bin") for file in artifact.manifest.files) > 2
+        assert [port.name for port in graph.input] == [port.name for port in artifact.manifest.interface.inputs]
+    assert excess_error(ggmlc.load(artifact).logits(TOKENS, steps=STEPS), name, case_file(name)) < 2
 
 
 @pytest.mark.parametrize("name", BLOCKED)
@@ -58,7 +67,7 @@ def test_requantised_weights_verify(case_file, tmp_path, weights):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("soc", SOCS)
+@pytest.mark.parametrize("soc", [soc.name for soc in SOCS])
 def test_every_known_soc_compiles_and_verifies(case_file, tmp_path, soc):
     artifact = ggmlc.compile(case_file("mixed"), "qnn", tmp_path / "out", **SMALL | {"soc": soc.lower()})
     assert artifact.manifest.details == {"soc": soc}

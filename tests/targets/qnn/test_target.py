@@ -1,5 +1,6 @@
 """Options, reports and untrusted artefacts."""
 
+import pickle
 import shutil
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import ggmlc
 from ggmlc.support.errors import DamagedArtifactError
 from ggmlc.targets.qnn import hexagon
+from tests.helpers.tiny import VOCABULARY, Type, decoder
 from tests.targets.onnx.helpers import reseal
 
 SMALL = {"soc": "SM8650", "context": 8, "prefill_chunk": 4}
@@ -24,10 +26,28 @@ def copy(compiled, tmp_path):
     return shutil.copytree(compiled.path, tmp_path / "copy")
 
 
-@pytest.mark.parametrize("soc", [None, "SM9999"])
-def test_an_unknown_or_missing_soc_gets_the_list(case_file, tmp_path, soc):
-    with pytest.raises(ggmlc.GgmlcError, match="one of SM8450, SM8550, SM8650"):
-        ggmlc.compile(case_file("Q4_0"), "qnn", tmp_path / "out", soc=soc)
+@pytest.mark.parametrize(
+    ("options", "message"), [({}, "one of SM8450"), ({"soc": "8 Gen 1", "share_weights": True}, "cannot share weights")]
+)
+def test_options_that_the_chip_cannot_honour_are_refused(case_file, tmp_path, options, message):
+    with pytest.raises(ggmlc.GgmlcError, match=message):
+        ggmlc.compile(case_file("Q4_0"), "qnn", tmp_path / "out", **options)
+
+
+@pytest.mark.slow
+def test_a_binary_holds_the_embedding_as_codes(tmp_path):
+    rows, width = VOCABULARY, 4096
+    model = decoder("llama", width=width, heads=1, cached_heads=1, head_size=32, hidden=32, layers=1, tied=True)
+    artifact = ggmlc.compile(model.quantized(Type.Q4_0).write(tmp_path / "m.gguf"), "qnn", tmp_path / "out", **SMALL)
+    # The file's weights, and less than a float16 copy of the table.
+    assert artifact.manifest.files["decode_qnn.bin"].size < 2 * rows * width + (tmp_path / "m.gguf").stat().st_size
+
+
+def test_only_tokens_and_logits_pass_between_the_processes(compiled, monkeypatch):
+    runner, sent = ggmlc.load(compiled).session.runner(), []
+    monkeypatch.setattr(pickle, "dump", lambda request, pipe: sent.append(pipe.write(pickle.dumps(request))))
+    assert runner.feed([1]).shape == (1, VOCABULARY)
+    assert 0 < sum(sent) < 200
 
 
 def test_a_missing_extra_is_named(case_file, compiled, tmp_path, monkeypatch):

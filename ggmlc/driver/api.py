@@ -15,7 +15,7 @@ from ggmlc.frontends.gguf.locations import open_file
 from ggmlc.ir.printing import program_dot, program_text
 from ggmlc.support.choices import choose
 from ggmlc.support.errors import GgmlcError, quoted, system_errors
-from ggmlc.targets import DEVICE_NAMES, EXPORT_FORMATS, export_target, get_target
+from ggmlc.targets import DEVICE_NAMES, EXPORT_FORMATS, export_target, get_target, runnable_target
 from ggmlc.targets.base import Progress, Silent, Target
 
 # How each printed form is made, and the first line by which a later --force recognises it.
@@ -37,7 +37,7 @@ def compile(
 
     `options` are those of `ggmlc compile`, such as `weights="int8"` or `context=4096`.
     """
-    chosen, parsed = get_target(choose(target, DEVICE_NAMES, "target")), Options.of_call("compile", options)
+    chosen, parsed = runnable_target(choose(target, DEVICE_NAMES, "target")), Options.of_call("compile", options)
     _require_accepted(chosen, parsed)
     progress = progress or Silent()
     if (Path(model) / MANIFEST).is_file():
@@ -71,6 +71,8 @@ def export_ir(
         return _print(_read(model, get_target("openvino"), parsed), format, output, force)
     target = export_target(format, static=parsed.context is not None)
     _require_accepted(target, parsed)
+    if parsed.calibrates:  # which runs the artefact's tokenizer
+        runnable_target(format)
     if output and Path(output).suffix in (".xml", ".onnx"):
         raise GgmlcError("The output is a folder of several files.", f"Name it without {Path(output).suffix}.")
     source = _read(model, target, parsed)

@@ -18,8 +18,8 @@ from ggmlc.driver.source import StrPath
 from ggmlc.driver.verify.requests import sample_tokens
 from ggmlc.runtime.model import Model, open_intact
 from ggmlc.support.errors import GgmlcError, system_errors
+from ggmlc.support.processor import processor_name
 from ggmlc.targets.base import Progress, Silent
-from ggmlc.targets.openvino.session import device_named
 from ggmlc.targets.session import Device, Sampling
 
 PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 1024, 64, 3
@@ -112,7 +112,7 @@ def _time_pooling(model: Model, started: float, progress: Progress) -> PooledBen
 
 
 def _setting(model: Model, rounds: int, load_seconds: float) -> dict[str, Any]:
-    manifest = model.artifact.manifest
+    manifest, processor = model.artifact.manifest, processor_name()
     setting = Setting(
         manifest.model.name,
         manifest.model.architecture,
@@ -120,8 +120,8 @@ def _setting(model: Model, rounds: int, load_seconds: float) -> dict[str, Any]:
         manifest.target,
         manifest.weights.summary,
         manifest.limits.context,
-        model.session.hardware() or device_named("CPU"),
-        device_named("CPU").name,
+        model.session.hardware() or Device("CPU", processor),
+        processor,
         psutil.virtual_memory().total,
         f"{platform.system()} {platform.release()} {platform.machine()}",
         {"ggmlc": __version__, "python": platform.python_version(), **_versions(model.session.packages)},

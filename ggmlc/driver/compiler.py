@@ -24,11 +24,17 @@ from ggmlc.driver.user_text import UserText
 from ggmlc.frontends.gguf.model_file import ModelFile, model_stem
 from ggmlc.runtime.chat.trial import try_template
 from ggmlc.support.errors import GgmlcError
+from ggmlc.targets import runs_on_openvino
 from ggmlc.targets.base import Progress, Target
+from ggmlc.tokenizer.files import Portability, portability
 from ggmlc.tokenizer.saving import save_tokenizer
 
 _CHECKED = "Every tensor and key of the file was accounted for, and every weight that was written is finite."
 _NOT_CHECKED = "Its results were not compared with the file's: `ggmlc verify` does that."
+_APPROXIMATE_TOKENIZER = (
+    "A tokenizer.json cannot quite describe this vocabulary, which has tokens of equal score or characters that are no "
+    "tokens. Where OpenVINO is not installed, some texts will get other ids than in llama.cpp."
+)
 
 
 def default_output(file: ModelFile, label: str) -> Path:
@@ -57,11 +63,11 @@ def build(
         if note := planner.growth_note(source.size):
             progress.note(note)
         folder.mkdir()
-        save_tokenizer(source.saved_vocabulary, folder, source.limits.context)
+        save_tokenizer(source.saved_vocabulary, folder, source.limits.context, portable=not runs_on_openvino(target))
         task_of(source).save_config(source, folder)
         trial = pool.submit(try_template, folder) if tries_template or options.calibrates else None
         if trial and options.calibrates:
-            from ggmlc.driver.calibration.calibrator import calibrated  # it loads SciPy and OpenVINO
+            from ggmlc.driver.calibration.calibrator import calibrated  # it loads SciPy
 
             planner = planner.after(calibrated(source, planner, text, trial.result().runs, folder, progress))
         written = planner.plan.write(folder, progress)
@@ -91,6 +97,8 @@ def build(
         manifest.save(folder)
     notes = list(verdict.notes) if verdict else []
     notes += filter(None, [*source.notes, planner.source_note(), planner.speed_note()])
+    if portability(output) is Portability.APPROXIMATE:
+        notes.append(_APPROXIMATE_TOKENIZER)
     if (options.prompt_limit or 0) > source.limits.context:
         notes.append(f"The context limits a prompt to {source.limits.context:,} tokens. For more, raise --context too.")
     return Artifact(output, manifest, (*written.notes, *notes))

@@ -24,9 +24,9 @@ class Grammars:
     def __init__(self, folder: Path, stop_tokens: Sequence[int]) -> None:
         texts, control = read_token_texts(folder)
         # A model with no token to end on gets one past its vocabulary, and ends when nothing can follow.
-        self._size, ends = len(texts), list(stop_tokens) or [len(texts)]
+        self._size, self._stop_tokens, ends = len(texts), list(stop_tokens), list(stop_tokens) or [len(texts)]
         vocabulary = _Vocabulary([*texts, b""], [*control, *ends], ends[0])
-        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends, slices=LLTokenizer.json_slices())
+        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), slices=LLTokenizer.json_slices())
 
     def compile(self, schema: Mapping[str, Any]) -> Constraint:
         try:
@@ -39,7 +39,7 @@ class Grammars:
             raise GgmlcError(f"The schema has over {MAX_SCHEMA_SIZE:,} characters, which is the limit.", _NEXT_STEP)
         # Forcing would tokenise the schema's own texts, and read a special token's spelling in them as that token.
         grammar = LLMatcher.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\nstart: %json {text}')
-        constraint = Constraint(LLMatcher(self._tokenizer, grammar, log_level=0), self._size)
+        constraint = Constraint(LLMatcher(self._tokenizer, grammar, log_level=0), self._size, self._stop_tokens)
         constraint.allowed()
         return constraint
 
@@ -47,8 +47,8 @@ class Grammars:
 class Constraint:
     """Follows one answer."""
 
-    def __init__(self, matcher: LLMatcher, size: int) -> None:
-        self._matcher, self._size = matcher, size
+    def __init__(self, matcher: LLMatcher, size: int, stop_tokens: list[int]) -> None:
+        self._matcher, self._size, self._stop_tokens = matcher, size, stop_tokens
 
     def allowed(self) -> NDArray[np.bool_]:
         """For each token, whether it may come next."""
@@ -56,7 +56,9 @@ class Constraint:
         if self._matcher.is_error():
             reason = quoted(self._matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2], 200)
             raise GgmlcError(f"The schema cannot be enforced: {reason}.", _NEXT_STEP)
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        allowed[self._stop_tokens] = allowed[self._stop_tokens[:1]]  # llguidance 1.6, for old systems, takes only one
+        return allowed
 
     def advance(self, token: int) -> bool:
         """Returns whether the answer is complete, so that nothing can follow."""

@@ -33,7 +33,7 @@ from ggmlc.support.errors import (
     system_errors,
 )
 from ggmlc.support.units import byte_size
-from ggmlc.targets import get_target
+from ggmlc.targets import runnable_target
 from ggmlc.targets.session import Emit, Encoder, Generator, Runner, Sampling, Speculation
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class Model:
     def __init__(self, artifact: Artifact, speculation: Speculation | None = None) -> None:
         require_task(artifact, Task.GENERATE if speculation else None)
         self.artifact, self._manifest = artifact, artifact.manifest
-        self.session = get_target(artifact.manifest.target).load(artifact)
+        self.session = runnable_target(artifact.manifest.target).load(artifact)
         self.notes = [*_memory_warning(artifact), *self.session.notes]  # what to tell the user
         if speculation:
             self.session.require_speculation(speculation)

@@ -4,15 +4,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 from ggmlc.runtime.chat.template import ChatTemplate
+from ggmlc.runtime.tokenizer_engines import engine_for
 from ggmlc.support.errors import GgmlcError
-from ggmlc.support.openvino_library import genai
+from ggmlc.tokenizer.files import TOKENIZER_CONFIG
 from ggmlc.tokenizer.limits import MAX_PROMPT_SIZE, too_long_prompt
 
-_BATCH_SIZE = 100_000  # characters
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -20,34 +19,25 @@ class Tokenizer:
     """Safe to share between threads."""
 
     def __init__(self, folder: Path) -> None:
-        self._genai = genai.Tokenizer(folder)
-        self._lock = Lock()  # GenAI keeps the options of its calls in a map that it does not guard
+        self._engine = engine_for(folder)
         self._template = ChatTemplate.of(folder)
         self.has_chat_template = self._template is not None
         self.defaults: dict[str, Any] = json.loads((folder / "generation_config.json").read_bytes())  # for generating
         self.stop_tokens: tuple[int, ...] = tuple(self.defaults["eos_token_id"])
         self._hidden: dict[str, int | None] = {}
-        prefixed = json.loads((folder / "tokenizer_config.json").read_bytes()).get("add_prefix_space")
+        prefixed = json.loads((folder / TOKENIZER_CONFIG).read_bytes()).get("add_prefix_space")
         self._prefix = " " if prefixed else ""
 
     def encode(self, text: str, *, whole: bool = True) -> list[int]:
         """A whole text gets BOS if the model takes one. Special tokens in the text are recognised."""
         _check_text(text)
-        return self._encode(text, add_special_tokens=whole)
+        return self._engine.encode(text, whole)
 
     def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without BOS or EOS. GenAI pads a batch to its longest text, so texts of like length go together."""
+        """Without BOS or EOS."""
         for text in texts:
             _check_text(text)
-        encoded: list[list[int]] = [[] for _ in texts]
-        waiting = sorted(range(len(texts)), key=lambda index: len(texts[index]))
-        while waiting:
-            batch = [waiting.pop() for _ in range(min(_BATCH_SIZE // (len(texts[waiting[-1]]) + 1) or 1, len(waiting)))]
-            with self._lock:
-                padded = self._genai.encode([texts[index] for index in batch], add_special_tokens=False)
-            for index, ids, present in zip(batch, padded.input_ids.data, padded.attention_mask.data, strict=True):
-                encoded[index] = ids[present > 0].tolist()
-        return encoded
+        return self._engine.encode_each(texts)
 
     @property
     def start(self) -> list[int]:
@@ -74,11 +64,7 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """Without control tokens, or the space that `encode` put first."""
         tokens = [int(token) for token in ids]
-        if not tokens:
-            return ""
-        with self._lock:
-            text: str = self._genai.decode(tokens)
-        return text.removeprefix(self._prefix)
+        return self._engine.decode(tokens).removeprefix(self._prefix) if tokens else ""
 
     def stream(self, ids: Iterable[int], after: Sequence[int] = (), spelt: Mapping[int, str] = {}) -> Iterator[str]:
         """The text of `ids` as they arrive, in whole characters, and with the control tokens that are `spelt`.
@@ -103,15 +89,10 @@ class Tokenizer:
         if pending and (piece := self.decode(previous + pending)[shown:]):
             yield piece
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        with self._lock:
-            ids: list[int] = self._genai.encode(text, add_special_tokens=add_special_tokens).input_ids.data[0].tolist()
-        return ids
-
 
 def _check_text(text: str) -> None:
     if len(text) > MAX_PROMPT_SIZE:
         raise too_long_prompt()
-    # Python keeps the undecodable bytes of a command line as lone surrogates, which GenAI cannot take.
+    # Python keeps the undecodable bytes of a command line as lone surrogates, which neither engine can take.
     if re.search(r"[\ud800-\udfff]", text):
         raise GgmlcError("The prompt is not valid Unicode.", "Give it as UTF-8.")

@@ -1,4 +1,4 @@
-"""The optional packages that a target needs, and how to install them."""
+"""The optional packages that a target needs, OpenVINO among them, and how to install them."""
 
 import sys
 from importlib.util import find_spec
@@ -16,7 +16,7 @@ def install_command(extra: str) -> str:
     packages = [
         f'"{each.name}{each.specifier}"'
         for each in requirements
-        if each.marker and each.marker.evaluate({"extra": extra})
+        if each.marker and each.marker.evaluate({"extra": extra}) and not each.marker.evaluate({"extra": ""})
     ]
     return " ".join([installer(), *packages])
 
@@ -24,6 +24,20 @@ def install_command(extra: str) -> str:
 def installer() -> str:
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
     return f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
+
+
+def has_openvino() -> bool:
+    return all(map(find_spec, ("openvino", "openvino_genai")))
+
+
+def require_openvino(what: str, otherwise: str = "Use the qnn, ascend or circle target") -> None:
+    """`what` starts a sentence, and `otherwise` is one, for where OpenVINO cannot be installed."""
+    if not has_openvino():
+        raise GgmlcError(
+            f"{what} needs OpenVINO, which is not installed, and has no wheels for Windows on Arm, Intel Macs, "
+            "Android, or AArch64 Linux before glibc 2.35.",
+            f"{otherwise}, or on another platform run: {installer()} openvino-genai",
+        )
 
 
 def missing_extra(extra: str) -> GgmlcError:

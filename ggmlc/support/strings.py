@@ -39,6 +39,13 @@ class Strings:
     def sizes(self) -> NDArray[np.int32]:
         return self.ends - self.begins
 
+    def decoded(self) -> list[str]:
+        """A string that is not UTF-8 becomes empty."""
+        try:
+            return list(map(bytes.decode, self))
+        except UnicodeDecodeError:
+            return [text if (text := data.decode(errors="ignore")).encode() == data else "" for data in self]
+
     def take(self, which: NDArray[Any] | slice) -> Strings:
         """The strings that indices, a mask or a slice select, over the same buffer."""
         return Strings(self.data, self.begins[which], self.ends[which])

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ggmlc.support.choices import choose
-from ggmlc.support.extras import missing_extra
+from ggmlc.support.extras import missing_extra, require_openvino
 
 if TYPE_CHECKING:
     from ggmlc.targets.base import Target
@@ -19,14 +19,27 @@ _DEVICES = {
     "circle": ("circle.target", "circle"),
 }
 _EXPORTS = {"openvino": ("openvino.target", None), "onnx": ("onnx.target", "ascend")}
+_HOMES = _DEVICES | _EXPORTS
 
 DEVICE_NAMES = tuple(_DEVICES)
 EXPORT_FORMATS = (*_EXPORTS, "text", "dot")
 
 
 def get_target(name: str) -> Target:
-    homes = _DEVICES | _EXPORTS
-    return _imported(name := choose(name, tuple(homes), "target"), *homes[name])
+    return _imported(name := choose(name, tuple(_HOMES), "target"), *_HOMES[name])
+
+
+def runnable_target(name: str) -> Target:
+    """For compiling and loading. Describing or exporting a model needs no runtime."""
+    target = get_target(name)
+    if runs_on_openvino(target):
+        require_openvino(f"The {target.name} target")
+    return target
+
+
+def runs_on_openvino(target: Target) -> bool:
+    """The others have an extra with their own runtime."""
+    return _HOMES[target.name][1] is None
 
 
 def export_target(format: str, *, static: bool) -> Target:

@@ -1,4 +1,4 @@
-"""SentencePiece's compiled map from characters to their replacements, which OpenVINO's tokenizer can apply.
+"""SentencePiece's compiled map from characters to their replacements, which both saved tokenizers apply.
 
 It is the size of a trie, the trie as 32-bit units, and the replacements, each ended by a zero. A node's unit has the
 byte that leads to it, a flag if a key ends there, and its place XOR its base. Its children lie at that base XOR their
@@ -7,8 +7,10 @@ bytes. Where a key ends, the unit at the base holds the offset of the replacemen
 
 import unicodedata
 from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggmlc.support.errors import DamagedModelError
 
@@ -18,6 +20,7 @@ _OFFSET_SHIFT = 10
 _LAST_CHANGING = 0x2FA1D  # no later character has a decomposition or a lower case
 
 
+@cache
 def folding_map(lowercases: bool, strips_accents: bool) -> bytes:
     """As llama.cpp folds text for WordPiece. A character becomes the first of its decomposition, even in Hangul."""
     originals = folded = [chr(point) for point in range(1, _LAST_CHANGING + 1)]
@@ -47,6 +50,25 @@ def compiled_map(replacements: Mapping[str, str]) -> bytes:
     return units.nbytes.to_bytes(4, "little") + units.tobytes() + b"".join(texts)
 
 
+def replacement(table: bytes, key: str) -> str | None:
+    """What a sound map puts in place of exactly this text."""
+    size = int.from_bytes(table[:4], "little")
+    units = np.frombuffer(table, "<u4", size // 4, 4).astype(np.int64)
+    place = 0
+    for byte in key.encode():
+        place ^= int(_offsets(units[place])) ^ byte
+        if units[place] & (_IS_VALUE | 0xFF) != byte:
+            return None
+    if not units[place] & _ENDS_KEY:
+        return None
+    start = 4 + size + units[place ^ _offsets(units[place])] % _IS_VALUE
+    return table[start : table.index(0, start)].decode(errors="replace")
+
+
+def _offsets(units: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.asarray(units >> _OFFSET_SHIFT << np.where(units & _LONG_OFFSET, 8, 0))
+
+
 def checked_map(data: bytes) -> bytes:
     """A file's own map, or one that changes nothing. SentencePiece would follow a bad one out of its memory."""
     if not data:
@@ -55,8 +77,7 @@ def checked_map(data: bytes) -> bytes:
     if size and size % (4 * _BLOCK) == 0 and 4 + size < len(data) and data.endswith(b"\0"):
         units = np.frombuffer(data, "<u4", size // 4, 4).astype(np.int64)
         nodes = np.union1d(np.flatnonzero(units < _IS_VALUE), 0)
-        offsets = units[nodes] >> _OFFSET_SHIFT << np.where(units[nodes] & _LONG_OFFSET, 8, 0)
-        if (bases := nodes ^ offsets).max() < len(units):
+        if (bases := nodes ^ _offsets(units[nodes])).max() < len(units):
             values = units[bases[units[nodes] & _ENDS_KEY > 0]] % _IS_VALUE
             if (values < len(data) - 4 - size).all():
                 return data

@@ -1,9 +1,10 @@
-"""The tables of OpenVINO's BPETokenizer op.
+"""A vocabulary's merges as ids, and the tables of OpenVINO's BPETokenizer op.
 
 The op starts from the longest tokens that no merge makes, not from single symbols, and throws on a merge with a part
 that is no token. So it gets only the single symbols and what the merges can build from them.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ def merge_tables(tokens: Strings, model: BytePairs) -> MergeTables:
         symbols = texts.sizes == 1
     else:
         texts, symbols = _characters(tokens)
-    lefts, rights, results = merges = _merge_ids(tokens, model.merges)
+    lefts, rights, results = merges = merge_ids(tokens, model.merges)
     while True:
         known = symbols.copy()
         known[results] = True
@@ -40,7 +41,7 @@ def merge_tables(tokens: Strings, model: BytePairs) -> MergeTables:
         lefts, rights, results = merges = merges[:, possible]
     ends = np.where(known, texts.ends, texts.begins)
     table = Strings(texts.data, np.append(texts.begins, np.int32(0)), np.append(ends, np.int32(0)))
-    word_ids = _whole_words(texts, model.whole_words)
+    word_ids = whole_word_ids(texts, model.whole_words)
     return MergeTables(table, texts.take(lefts), texts.take(rights), texts.take(word_ids), word_ids)
 
 
@@ -55,7 +56,8 @@ def _characters(tokens: Strings) -> tuple[Strings, NDArray[np.bool_]]:
     return with_bytes(tokens, fallbacks), symbols
 
 
-def _merge_ids(tokens: Strings, merges: Strings) -> NDArray[np.int32]:
+@lru_cache(maxsize=1)  # both forms of a saved tokenizer need them
+def merge_ids(tokens: Strings, merges: Strings) -> NDArray[np.int32]:
     """Rows of left, right and merged ids, for the merges in which all three are tokens."""
     spaces = np.append(np.flatnonzero(merges.array == ord(" ")), len(merges.data) + 1).astype(np.int32)
     gaps = spaces[np.searchsorted(spaces, merges.begins + 1)]
@@ -71,7 +73,7 @@ def _merge_ids(tokens: Strings, merges: Strings) -> NDArray[np.int32]:
     return ids[:, np.sort(firsts)]
 
 
-def _whole_words(texts: Strings, which: WholeWords) -> NDArray[np.intp]:
+def whole_word_ids(texts: Strings, which: WholeWords) -> NDArray[np.intp]:
     ids = np.flatnonzero(texts.sizes)
     if which is WholeWords.LINE_ENDS:
         ids = ids[texts.array[texts.begins[ids]] == ord("\n")]

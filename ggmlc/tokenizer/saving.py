@@ -1,15 +1,18 @@
-"""Writes the tokenizer's files for OpenVINO GenAI and Model Server."""
+"""Writes the tokenizer's files."""
 
 from pathlib import Path
 
 from ggmlc.support.json_files import write_json
 from ggmlc.tokenizer.chat_template import TEMPLATE_FILE, saved_template
+from ggmlc.tokenizer.files import PORTABILITY_KEY, TOKENIZER_CONFIG, TOKENIZER_JSON, Portability
 from ggmlc.tokenizer.openvino.detokenizer_network import detokenizer_network
 from ggmlc.tokenizer.openvino.tokenizer_network import tokenizer_network
+from ggmlc.tokenizer.portable.document import tokenizer_json
 from ggmlc.tokenizer.vocabulary import SentencePiece, Unigram, Vocabulary, WordPiece
 
 
-def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = None) -> None:
+def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = None, *, portable: bool = False) -> None:
+    """Every folder gets the networks for OpenVINO GenAI. A `portable` one can also be used without OpenVINO."""
     for build in (tokenizer_network, detokenizer_network):
         network = build(vocabulary)
         (folder / f"openvino_{network.name}.xml").write_bytes(network.xml())
@@ -19,7 +22,8 @@ def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = N
     texts = {role: vocabulary.tokens[token].decode(errors="replace") for role, token in roles.items()}
     model = vocabulary.model
     prefixed = isinstance(model, WordPiece) or (isinstance(model, SentencePiece | Unigram) and model.space_prefix)
-    write_json(folder / "tokenizer_config.json", {**texts, "add_prefix_space": prefixed})
+    portability = {PORTABILITY_KEY: _save_json(vocabulary, folder)} if portable else {}
+    write_json(folder / TOKENIZER_CONFIG, {**texts, "add_prefix_space": prefixed, **portability})
     numbers = {f"{role}_id": token for role, token in roles.items()}
     length = {"max_length": context} if context else {}
     write_json(
@@ -28,3 +32,9 @@ def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = N
     )
     if template := saved_template(vocabulary):
         (folder / TEMPLATE_FILE).write_bytes(template.encode())
+
+
+def _save_json(vocabulary: Vocabulary, folder: Path) -> Portability:
+    document = tokenizer_json(vocabulary)
+    (folder / TOKENIZER_JSON).write_bytes(document.data)
+    return Portability.EXACT if document.exact else Portability.APPROXIMATE

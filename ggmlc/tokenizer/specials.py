@@ -6,6 +6,7 @@ is too long to compile. So the pattern factors out common prefixes and suffixes,
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import groupby
 from operator import itemgetter
 from os.path import commonprefix
@@ -24,11 +25,16 @@ def special_pattern(vocabulary: Vocabulary) -> str:
     eaters: set[str] = set()
     for token in vocabulary.special_tokens.tolist():
         (eaters if token in vocabulary.space_eaters else plain).add(vocabulary.tokens[token].decode(errors="replace"))
-    options = [f"({_tree(sorted(texts))}){tail}" for texts, tail in ((plain, ""), (eaters, r"[\t-\r ]*")) if texts]
+    options = [f"({longest_of(texts)}){tail}" for texts, tail in ((plain, ""), (eaters, r"[\t-\r ]*")) if texts]
     pattern = f"(?|{'|'.join(options) or '(*FAIL)'})"
     if 2 * len(pattern.encode()) + pattern.count("|") + _CLASS_SIZE * pattern.count("[") > _MAX_COMPILED_SIZE:
         raise _too_many()
     return pattern
+
+
+def longest_of(texts: Iterable[str]) -> str:
+    """A pattern for any of some distinct texts."""
+    return _tree(sorted(texts))
 
 
 def _tree(texts: list[str], depth: int = 0) -> str:

@@ -14,12 +14,13 @@ _CHINESE = (
 )
 _ALONE = rf"\p{{P}}$+<=>^`|~{_CHINESE}"
 WORD = rf"[{_ALONE}]|[^{_ALONE}\p{{White_Space}}]+"
+WORD_START = rf"(?=[{_ALONE}])|(?<![^{_ALONE}\p{{White_Space}}])(?=\P{{White_Space}})"
 
 
 def dropped_characters(model: WordPiece) -> str:
     """A pattern for control characters but the spaces among them, and for accents if the model strips those."""
     accents = r"\p{M}" if model.strips_accents else ""
-    return rf"[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\x{{FFFD}}\p{{Cf}}\p{{Co}}{accents}]+"
+    return rf"[\x00-\x08\x0e-\x1f\x7f-\x{{84}}\x{{86}}-\x{{9F}}\x{{FFFD}}\p{{Cf}}\p{{Co}}{accents}]+"
 
 
 def piece_table(tokens: Strings) -> tuple[Strings, NDArray[np.int32]]:

@@ -49,13 +49,18 @@ def metadata_of(keys: Keys) -> Metadata:
     def stored(value: Any) -> Any:
         if not isinstance(value, list):
             return value
-        return Strings.of(map(str.encode, value)) if all(isinstance(item, str) for item in value) else np.array(value)
+        return (
+            Strings.of(text.encode(errors="surrogateescape") for text in value)
+            if all(isinstance(item, str) for item in value)
+            else np.array(value)
+        )
 
     return Metadata({key: stored(value) for key, value in full_keys(keys).items()})
 
 
-def saved(source: Keys | Metadata, folder: Path) -> Tokenizer:
-    save_tokenizer(read_vocabulary(source if isinstance(source, Metadata) else metadata_of(source)), folder)
+def saved(source: Keys | Metadata, folder: Path, portable: bool = False) -> Tokenizer:
+    metadata = source if isinstance(source, Metadata) else metadata_of(source)
+    save_tokenizer(read_vocabulary(metadata), folder, portable=portable)
     return Tokenizer(folder)
 
 

@@ -9,6 +9,7 @@ from ggmlc.driver.tasks import Evidence
 from ggmlc.driver.verify.outcome import Fault
 from ggmlc.runtime.model import Model
 from ggmlc.runtime.tokenizer import Tokenizer
+from ggmlc.tokenizer.files import Portability, portability
 from ggmlc.tokenizer.saving import save_tokenizer
 from ggmlc.tokenizer.vocabulary import Vocabulary
 
@@ -28,7 +29,7 @@ def tokenizer_difference(vocabulary: Vocabulary, folder: Path, saved: Tokenizer)
     if saved.stop_tokens[: len(vocabulary.stop_tokens)] != vocabulary.stop_tokens:  # Ollama's store may add some
         return "it stops at other tokens"
     with TemporaryDirectory() as name:
-        save_tokenizer(vocabulary, fresh := Path(name))
+        save_tokenizer(vocabulary, fresh := Path(name), portable=portability(folder) is not Portability.NONE)
         files = [path.name for path in fresh.glob("*tokenizer*")]
         if filecmp.cmpfiles(fresh, folder, files, shallow=False)[0] == files:
             return None

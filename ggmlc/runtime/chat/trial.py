@@ -11,6 +11,7 @@ from ggmlc.runtime.chat.messages import Message, Tool
 from ggmlc.support.child import Budget, Child, ChildError
 from ggmlc.support.errors import GgmlcError, quoted
 from ggmlc.tokenizer.chat_template import MAX_MEMORY, MAX_SECONDS, TEMPLATE_ADVICE, TEMPLATE_FILE, template_complaint
+from ggmlc.tokenizer.files import Portability, portability
 
 _QUESTION = {"role": "user", "content": "First question"}
 _NEXT = {"role": "user", "content": "Second question"}
@@ -53,6 +54,8 @@ class Verdict(NamedTuple):
 def try_template(folder: Path, seconds: float = MAX_SECONDS) -> Verdict:
     if not (folder / TEMPLATE_FILE).exists():
         return Verdict(True, [])
+    if portability(folder) is not Portability.NONE:  # GenAI's pipelines do not run such an artefact
+        return _own_verdict(folder, seconds)
     with ThreadPoolExecutor(1) as pool:
         in_genai = pool.submit(_genai_fault, folder / TEMPLATE_FILE, seconds)
         own = _own_verdict(folder, seconds)

@@ -38,6 +38,10 @@ ArtefactArgument = Annotated[Path, Argument(help="A folder that `compile` or `ex
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of ggmlc.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Texts = Annotated[list[str] | None, Argument(help="With none, each line of standard input is a text.")]
+Device = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Which GPU runs a gpu artefact, such as GPU.0.  [default: the discrete one]"),
+]
 Truncate = Annotated[
     bool, Option("--truncate", help="Cut the end off a text that is too long, instead of refusing it.")
 ]
@@ -223,6 +227,7 @@ def run(
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
     prompt_lookup: Annotated[bool, Option("--prompt-lookup", help="Faster where answers quote the prompt.")] = False,
     draft: Annotated[Path | None, Option(metavar="DIR", help="A smaller model's artefact, to guess tokens.")] = None,
+    device: Device = None,
     json: Json = False,
 ) -> None:
     """Answer a prompt, or chat."""
@@ -238,7 +243,7 @@ def run(
         prompt = piped_prompt(None if prompt == "-" else prompt, raw)
     if prompt is None and (json or tools):
         usage.fail("--json and --tools are for one answer, and not for a chat. Give a --prompt.")
-    model = _loaded(artefact, draft=draft, prompt_lookup=prompt_lookup)
+    model = _loaded(artefact, draft=draft, prompt_lookup=prompt_lookup, device=device)
     if not raw and not model.tokenizer.has_chat_template:
         output.note("The model has no chat template, so it will continue the text.")
     generate: Generate = partial(
@@ -275,6 +280,7 @@ def serve(
     api_key: Annotated[
         str | None, Option(metavar="K", envvar="GGMLC_API_KEY", help="The key that clients must give.")
     ] = None,
+    device: Device = None,
 ) -> None:
     """Serve models behind OpenAI's API."""
     from ggmlc.support.extras import missing_extra
@@ -287,17 +293,17 @@ def serve(
     def ready(address: str, names: Sequence[str]) -> None:
         output.result("Serving", output.one_line(f"{', '.join(names)} at {address}"))
 
-    listener.serve(artefacts, host, port, api_key, output.note, ready)
+    listener.serve(artefacts, host, port, api_key, device, output.note, ready)
 
 
 @app.command(epilog=_examples('embed model-npu "A first text." "A second."', "embed model-npu --truncate < lines.txt"))
-def embed(artefact: ArtefactArgument, texts: Texts = None, truncate: Truncate = False) -> None:
+def embed(artefact: ArtefactArgument, texts: Texts = None, truncate: Truncate = False, device: Device = None) -> None:
     """Print a JSON list with a vector of unit length for each text."""
     from ggmlc.terminal.piped import piped_lines
 
     _require_task(artefact, "embed")
     texts = texts or piped_lines()
-    _print_rows(_loaded(artefact).embed(texts, truncate=truncate))
+    _print_rows(_loaded(artefact, device=device).embed(texts, truncate=truncate))
 
 
 @app.command(epilog=_examples('rerank model-npu "Why is the sky blue?" < passages.txt'))
@@ -306,13 +312,14 @@ def rerank(
     query: Annotated[str, Argument(help="What the texts should answer.")],
     texts: Texts = None,
     truncate: Truncate = False,
+    device: Device = None,
 ) -> None:
     """Print a JSON list with a score for each text. A higher score is a better answer to the query."""
     from ggmlc.terminal.piped import piped_lines
 
     _require_task(artefact, "rank")
     texts = texts or piped_lines()
-    _print_rows(_loaded(artefact).rerank(query, texts, truncate=truncate))
+    _print_rows(_loaded(artefact, device=device).rerank(query, texts, truncate=truncate))
 
 
 @app.command(epilog=_examples("verify model-npu", "verify model-npu --source model-F16.gguf --text mine.txt --json"))
@@ -328,6 +335,7 @@ def verify(
         float | None,
         Option(min=0, metavar="X", help="Fail unless the logits were compared, and are within this KL divergence."),
     ] = None,
+    device: Device = None,
     json: Json = False,
 ) -> None:
     """Check an artefact's files, and its results against the GGUF file's."""
@@ -335,20 +343,22 @@ def verify(
     from ggmlc.terminal.summaries import print_verification
 
     with terminal_progress() as progress:
-        report = ggmlc.verify(artefact, source, lora=lora, mmproj=mmproj, text=text, max_kl=max_kl, progress=progress)
+        report = ggmlc.verify(
+            artefact, source, lora=lora, mmproj=mmproj, text=text, max_kl=max_kl, device=device, progress=progress
+        )
     (_print_json if json else print_verification)(report)
     if not report.ok:
         raise typer.Exit(1)
 
 
 @app.command(epilog=_examples("bench model-npu", "bench model-npu --json > figures.json"))
-def bench(artefact: ArtefactArgument, json: Json = False) -> None:
+def bench(artefact: ArtefactArgument, device: Device = None, json: Json = False) -> None:
     """Measure an artefact's load time, and its prompt and answer rates, on this machine."""
     from ggmlc.terminal.progress import terminal_progress
     from ggmlc.terminal.summaries import print_benchmark
 
     with terminal_progress() as progress:
-        report = ggmlc.bench(artefact, progress=progress)
+        report = ggmlc.bench(artefact, device=device, progress=progress)
     (_print_json if json else print_benchmark)(report)
 
 

@@ -62,11 +62,11 @@ class PooledBenchmark(Setting):
 
 
 @system_errors()
-def bench(path: StrPath, *, progress: Progress | None = None) -> Benchmark | PooledBenchmark:
+def bench(path: StrPath, *, device: str | None = None, progress: Progress | None = None) -> Benchmark | PooledBenchmark:
     """Time an artefact as users run it. The texts are shorter if its limits demand that."""
     progress, started = progress or Silent(), time.perf_counter()
     progress.stage("Loading")
-    model = Model(open_intact(Path(path)))
+    model = Model(open_intact(Path(path)), device=device)
     return (_time_pooling if model.artifact.manifest.pooled else _time_generation)(model, started, progress)
 
 

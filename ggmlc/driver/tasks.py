@@ -41,7 +41,7 @@ class TaskSteps(Protocol):
     def save_config(self, source: SourceModel, folder: Path) -> None:
         """Write the configuration files that runtimes need beside the graphs and the tokenizer."""
 
-    def verify(self, artifact: Artifact, evidence: Evidence, progress: Progress) -> Outcome:
+    def verify(self, artifact: Artifact, device: str | None, evidence: Evidence, progress: Progress) -> Outcome:
         """Run the artefact, and compare its results with the source's."""
 
 
@@ -67,10 +67,10 @@ class _Generate:
                 write_json(folder / name, preprocessor_settings(vision))
         write_json(folder / _CONFIG, config)
 
-    def verify(self, artifact: Artifact, evidence: Evidence, progress: Progress) -> Outcome:
+    def verify(self, artifact: Artifact, device: str | None, evidence: Evidence, progress: Progress) -> Outcome:
         from ggmlc.driver.verify.trial import verify_generation  # it loads the runtime, which compiling does not need
 
-        return verify_generation(artifact, evidence, progress)
+        return verify_generation(artifact, device, evidence, progress)
 
 
 class _Pool:
@@ -95,10 +95,10 @@ class _Pool:
         # Only for this type does GenAI leave the joining of a query and a text to its caller.
         write_json(folder / _CONFIG, config | ({"model_type": "qwen3"} if self.pooled(source).template else {}))
 
-    def verify(self, artifact: Artifact, evidence: Evidence, progress: Progress) -> Outcome:
+    def verify(self, artifact: Artifact, device: str | None, evidence: Evidence, progress: Progress) -> Outcome:
         from ggmlc.driver.verify.pooled_trial import verify_pooling
 
-        return verify_pooling(artifact, evidence, progress)
+        return verify_pooling(artifact, device, evidence, progress)
 
 
 def _require_embedded(source: SourceModel, fits: Callable[[int, int], bool]) -> None:

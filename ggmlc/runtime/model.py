@@ -52,12 +52,21 @@ _USES = {
 
 
 @system_errors()
-def load(path: str | PathLike[str], *, draft: str | PathLike[str] | None = None, prompt_lookup: bool = False) -> Model:
-    """Check an artefact's files and load it. With `draft` or `prompt_lookup`, `generate` decodes speculatively."""
+def load(
+    path: str | PathLike[str],
+    *,
+    draft: str | PathLike[str] | None = None,
+    prompt_lookup: bool = False,
+    device: str | None = None,
+) -> Model:
+    """Check an artefact's files and load it. With `draft` or `prompt_lookup`, `generate` decodes speculatively.
+
+    `device` is OpenVINO's name for one of several GPUs, such as GPU.1.
+    """
     if draft and prompt_lookup:
         raise GgmlcError("--draft and --prompt-lookup are two ways to guess tokens.", "Choose one.")
     artifact = open_intact(Path(path))
-    model = Model(artifact, Speculation(Path(draft) if draft else None) if draft or prompt_lookup else None)
+    model = Model(artifact, Speculation(Path(draft) if draft else None) if draft or prompt_lookup else None, device)
     if draft:
         _require_same_vocabulary(open_intact(Path(draft)), artifact)
     return model
@@ -86,10 +95,12 @@ def require_task(artifact: Artifact, task: str | None) -> None:
 class Model:
     """Safe to share between threads: they take turns, and each starts from its own text."""
 
-    def __init__(self, artifact: Artifact, speculation: Speculation | None = None) -> None:
+    def __init__(self, artifact: Artifact, speculation: Speculation | None = None, device: str | None = None) -> None:
         require_task(artifact, Task.GENERATE if speculation else None)
         self.artifact, self._manifest = artifact, artifact.manifest
         self.session = runnable_target(artifact.manifest.target).load(artifact)
+        if device is not None:
+            self.session.choose_device(device)
         self.notes = [*_memory_warning(artifact), *self.session.notes]  # what to tell the user
         if speculation:
             self.session.require_speculation(speculation)

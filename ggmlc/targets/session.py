@@ -8,7 +8,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from ggmlc.ir.node import Array
-from ggmlc.support.errors import DamagedArtifactError, GgmlcError
+from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.feeds import Execute
 
 
@@ -78,6 +78,15 @@ class Session(ABC):
     def hardware(self) -> Device | None:
         """What runs the artefact. None stands for this machine's processor."""
         return None
+
+    def choose_device(self, name: str) -> None:
+        """Asked for before anything runs. Most sessions have one device, and take only its name."""
+        own = device.kind if (device := self.hardware()) else "CPU"
+        if name.strip().upper() != own.upper():
+            raise GgmlcError(
+                f"This artefact cannot run on {quoted(name)}: its only device here is {own}.",
+                "Leave out --device, which chooses among GPUs for a gpu artefact.",
+            )
 
     def fast_runner(self) -> Runner | None:
         """The runner for ggmlc's own loop, if the runtime's default precision is lower than that of `runner`."""

@@ -30,9 +30,9 @@ _FILE_LOSS_CEILING = 0.5  # of the file that was compiled, against a more precis
 _EMULATED_TEXTS = 2
 
 
-def verify_pooling(artifact: Artifact, evidence: Evidence, progress: Progress) -> Outcome:
+def verify_pooling(artifact: Artifact, device: str | None, evidence: Evidence, progress: Progress) -> Outcome:
     progress.stage("Comparing results")
-    model, manifest, graph = Model(artifact), artifact.manifest, evidence.source.program.main
+    model, manifest, graph = Model(artifact, device=device), artifact.manifest, evidence.source.program.main
     assert manifest.pooled
     sequences = sample_sequences(model.tokenizer, manifest.pooled, graph, manifest.limits.context)
     sequences = sequences[:_EMULATED_TEXTS] if model.session.slow else sequences

@@ -39,9 +39,9 @@ _UNCROSSED = "The emulator is too slow for a long text, so sliding windows and p
 _ONLY_LOSS = "The artefact's own weights cannot be worked out from this file, so only the size of its loss was checked."
 
 
-def verify_generation(artifact: Artifact, evidence: Evidence, progress: Progress) -> Outcome:
+def verify_generation(artifact: Artifact, device: str | None, evidence: Evidence, progress: Progress) -> Outcome:
     progress.stage("Comparing logits")
-    model = Model(artifact)
+    model = Model(artifact, device=device)
     trial = Trial(model, evidence.source, evidence.origin)
     comparison, fault = trial.run(evidence, progress)
     faults = [fault, tokenizer_fault(evidence, model)]

@@ -49,6 +49,7 @@ def verify(
     mmproj: StrPath | None = None,
     text: StrPath | None = None,
     max_kl: float | None = None,
+    device: str | None = None,
     progress: Progress | None = None,
 ) -> Verification:
     """A damaged file raises an error. Any other fault is in the report, which is then not `ok`.
@@ -84,7 +85,7 @@ def verify(
             compiled = _recorded(artifact, manifest.source, "--source", [])
             origin = read(compiled) if compiled else None
         evidence = Evidence(model, origin, user_text)
-        comparison, found, remarks = task_of(model).verify(artifact, evidence, progress or Silent())
+        comparison, found, remarks = task_of(model).verify(artifact, device, evidence, progress or Silent())
         notes += remarks
         faults += [fault for fault in found if not (faults and fault.where == GENAI)]
         distance = comparison.kl if isinstance(comparison, Comparison) else comparison.relative_error**2

@@ -9,7 +9,7 @@ from types import FrameType
 
 import uvicorn
 
-from ggmlc.runtime.model import load
+from ggmlc.runtime.model import load, open_artifact
 from ggmlc.runtime.server.access import is_loopback
 from ggmlc.runtime.server.app import application
 from ggmlc.runtime.server.lanes import Lane
@@ -24,10 +24,11 @@ def serve(
     host: str,
     port: int,
     api_key: str | None,
+    device: str | None,
     note: Callable[[str], None],
     ready: Callable[[str, Sequence[str]], None],
 ) -> None:
-    """`ready` gets the API's address and the models' names."""
+    """`ready` gets the API's address and the models' names. `device` is for the gpu artefacts, if there are any."""
     local, names = is_loopback(host), [Path(os.path.abspath(path)).name for path in paths]  # noqa: PTH100 (keeps links)
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable() and " " not in api_key):
         raise GgmlcError("The API key is empty, or has a space or a character outside ASCII.", "Choose another.")
@@ -38,7 +39,9 @@ def serve(
     if len(set(names)) < len(names):
         raise GgmlcError("Two folders have the same name, which is a model's id.", "Rename one.")
     with _listening(host, port) as listener:
-        lanes = {name: Lane(load(path)) for name, path in zip(names, paths, strict=True)}
+        placed = [path for path in paths if open_artifact(path).manifest.target == "gpu"] or paths
+        models = (load(path, device=device if path in placed else None) for path in paths)
+        lanes = dict(zip(names, map(Lane, models), strict=True))
         for name, lane in lanes.items():
             for text in lane.model.notes:
                 note(f"{name}: {text}")

@@ -10,11 +10,12 @@ import numpy as np
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.ir.node import Array
-from ggmlc.support.errors import GgmlcError, vendor_errors
+from ggmlc.support.errors import GgmlcError, quoted, vendor_errors
 from ggmlc.support.openvino_library import genai, ov
 from ggmlc.targets.feeds import Execute, Feeds, PictureToken, seeing_feeds, text_feeds
 from ggmlc.targets.host_cache import HostCacheSession
 from ggmlc.targets.openvino.caches import weightless_cache
+from ggmlc.targets.openvino.devices import best_gpu, device_names, full_name, kind_of
 from ggmlc.targets.openvino.encoding import BatchEncoder, genai_results
 from ggmlc.targets.openvino.generation import NO_FOLDER_DEFAULTS, PipelineGenerator, as_batch
 from ggmlc.targets.openvino.traits import KERNELS_KEPT, Traits
@@ -31,24 +32,20 @@ _TOKENS_WITH_LOGITS = 512  # at a time: a long prompt's logits would take gigaby
 
 @contextmanager
 def reported(what: str, device: str = "CPU") -> Iterator[None]:
-    advice = "Compile the model anew" if device == "CPU" else f"Update the {device}'s driver"
+    advice = "Compile the model anew" if device == "CPU" else f"Update the {kind_of(device)}'s driver"
     with vendor_errors(f"OpenVINO could not {what}", f"{advice}, or compile it for another target."):
         yield
 
 
-def has_device(device: str) -> bool:
-    try:
-        return bool(ov.Core().get_property(device, "AVAILABLE_DEVICES"))
-    except RuntimeError:
-        return False
+def has_device(kind: str) -> bool:
+    return bool(device_names(kind))
 
 
 def device_named(device: str) -> Device:
-    core, driver = ov.Core(), f"{device}_DRIVER_VERSION"
+    core, driver = ov.Core(), f"{kind_of(device)}_DRIVER_VERSION"
     with reported("describe the device", device):
         known = driver in core.get_property(device, "SUPPORTED_PROPERTIES")
-        name = core.get_property(device, "FULL_DEVICE_NAME").strip()
-        return Device(device, name, str(core.get_property(device, driver)) if known else None)
+        return Device(kind_of(device), full_name(device), str(core.get_property(device, driver)) if known else None)
 
 
 def read_model(core: Any, artifact: Artifact, name: str | None = None) -> Any:
@@ -84,11 +81,7 @@ def open_session(artifact: Artifact, device: str) -> Session:
     )  # GenAI finds it by itself, but the checksums must cover it
     if artifact.manifest.host_cache:
         return _static_session(artifact)
-    if device == "CPU" or has_device(device):
-        return OpenVinoSession(artifact, device)
-    session = OpenVinoSession(artifact, "CPU")
-    session.notes = [f"No {device} that OpenVINO supports was found: running on the CPU."]
-    return session
+    return OpenVinoSession(artifact, device) if device == "CPU" else _GpuSession(artifact)
 
 
 class OpenVinoRunner:
@@ -142,12 +135,14 @@ class _PieceRunner(OpenVinoRunner):
 
 class OpenVinoSession(Session):
     def __init__(self, artifact: Artifact, device: str) -> None:
-        self.artifact = artifact
+        self.artifact, self._traits = artifact, _traits(artifact)
+        self._use(device)
+
+    def _use(self, device: str) -> None:
         self.device = device
         self.tolerance = FLOAT32_TOLERANCE if device == "CPU" else FLOAT16_TOLERANCE
         self._precise = PRECISE_CPU if device == "CPU" else {}
-        self._traits = _traits(artifact)
-        self._properties = self._traits.plugin_properties(device) if self._traits else {}
+        self._properties = self._traits.plugin_properties(kind_of(device)) if self._traits else {}
         if self._properties:  # oneDNN has a cache of kernels too, which only its environment can limit
             os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(KERNELS_KEPT))
 
@@ -176,7 +171,7 @@ class OpenVinoSession(Session):
     @property
     def _cache(self) -> Mapping[str, Any]:
         """A GPU compiles kernels as it loads. On the CPU a cache saves no time."""
-        return weightless_cache(self.artifact) if self.device == "GPU" else {}
+        return weightless_cache(self.artifact) if kind_of(self.device) == "GPU" else {}
 
     def encoder(self) -> Encoder:
         core, properties = ov.Core(), self._precise or weightless_cache(self.artifact)
@@ -239,6 +234,27 @@ class OpenVinoSession(Session):
 
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
         return probe_layers(self.artifact, tokens)
+
+
+class _GpuSession(OpenVinoSession):
+    """Runs on one of the GPUs, or on the CPU."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._gpus = device_names("GPU")
+        with reported("describe the devices", "GPU"):
+            device = best_gpu(self._gpus) if self._gpus else "CPU"
+        super().__init__(artifact, device)
+        if not self._gpus:
+            self.notes = ["No GPU that OpenVINO supports was found: running on the CPU."]
+
+    def choose_device(self, name: str) -> None:
+        devices = {device: device for device in (*self._gpus, "CPU")}
+        aliases = dict.fromkeys(("GPU", "GPU.0"), self._gpus[0]) if self._gpus else {}  # as in OpenVINO
+        if not (device := (aliases | devices).get(name.strip().upper())):
+            listed = ", ".join(f"{each} ({device_named(each).name})" for each in devices)
+            raise GgmlcError(f"There is no device {quoted(name)} for this artefact.", f"Choose from {listed}.")
+        self._use(device)
+        self.notes = ()
 
 
 def probe_layers(artifact: Artifact, tokens: Sequence[int]) -> dict[str, Array]:

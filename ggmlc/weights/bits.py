@@ -1,76 +1,56 @@
-"""Bit-field moves over whole arrays. Each is a few passes that numpy vectorises: no pass strides by single bytes."""
+"""Bit fields and float16, on `Lanes`. Not every processor converts float16, so integers do that here."""
 
-from typing import Any
+import operator
+from functools import reduce
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ggmlc.weights.form import Bytes, Floats
+from ggmlc.weights.lanes import Lanes, concatenate
 
-_HALF_SMALLEST_NORMAL, _HALF_OVERFLOW = np.array([2.0**-14, 2.0**16], np.float32).view(np.int32)
-
-
-def spread(packed: Bytes, bits: int, run: int, at: int = 0) -> Bytes:
-    """Give each field a byte, at bit `at`, in ggml's order: the lowest fields of `run` bytes, then the next ones."""
-    words = packed.view(np.uint64)
-    mask = np.uint64(0x0101_0101_0101_0101 * ((1 << bits) - 1) << at)
-    runs = np.empty((packed.size // run, 8 // bits), f"V{run}")
-    fields = np.empty_like(words)
-    for index, shift in enumerate(range(-at, 8 - at, bits)):
-        shifted = (np.right_shift if shift > 0 else np.left_shift)(words, abs(shift), out=fields) if shift else words
-        runs[:, index] = np.bitwise_and(shifted, mask, out=fields).view(runs.dtype)
-    return runs.view(np.uint8).ravel()
+_EXPONENT, _REBIAS = 0x7F80_0000, 112 << 23  # of float32, and the difference between its bias and float16's
+_SMALLEST_NORMAL, _OVERFLOW = np.array([2.0**-14, 2.0**16], np.float32).view(np.int32).tolist()
 
 
-def pack(fields: Bytes, bits: int) -> Bytes:
-    """Pack one field a byte into whole bytes, neighbours together and the first in the lowest bits."""
+def spread(packed: Lanes, bits: int, run: int = 1, count: int | None = None) -> Lanes:
+    """Give each field a lane, in ggml's order: the lowest fields of `run` lanes, then their next ones."""
+    count = count or 8 * packed.dtype.itemsize // bits
+    return interleaved([packed >> bits * index & (1 << bits) - 1 for index in range(count)], run)
+
+
+def interleaved(parts: list[Lanes], run: int = 1) -> Lanes:
+    """`run` lanes of each part in turn."""
+    whole = concatenate(parts)
+    return whole[np.arange(whole.size).reshape(len(parts), -1, run).swapaxes(0, 1)]
+
+
+def pack(fields: Lanes, bits: int) -> Lanes:
+    """Pack the lowest bits of bytes, neighbours together and the first in the lowest bits."""
+    fields = fields.view(np.uint8) & (1 << bits) - 1
     while bits < 8:
         pairs = fields.view(np.uint16)
-        merged = pairs >> (8 - bits)
-        merged |= pairs
-        fields, bits = merged.astype(np.uint8), 2 * bits
+        fields, bits = (pairs | pairs >> 8 - bits).astype(np.uint8), 2 * bits
     return fields
 
 
-def pair_nibbles(packed: Bytes, run: int, flip: int = 0) -> Bytes:
-    """`pack(spread(packed, 4, run), 4) ^ flip` without leaving the packed size. Overwrites `packed`."""
-    pairs = packed.view(np.uint16)
-    low = pairs.astype(np.uint8).view(np.uint64)
-    pairs >>= 8
-    high = pairs.astype(np.uint8).view(np.uint64)
-    # Each even byte trades its high nibble for the low nibble of the odd byte after it.
-    trade = low >> np.uint64(4)
-    trade ^= high
-    trade &= np.uint64(0x0F0F_0F0F_0F0F_0F0F)
-    high ^= trade
-    trade <<= np.uint64(4)
-    low ^= trade
-    halves = packed.view(f"V{run // 2}")
-    halves[0::2], halves[1::2] = low.view(halves.dtype), high.view(halves.dtype)
-    packed ^= flip
-    return packed
+def joined(fields: Lanes, bits: int) -> Lanes:
+    """One number of all the lanes, the first in its lowest bits."""
+    return reduce(operator.or_, (fields[index : index + 1] << bits * index for index in range(fields.size)))
 
 
-def split(values: NDArray[Any], bits: int, count: int) -> NDArray[Any]:
-    """The lowest `count` fields of each value, along a new last axis."""
-    return np.stack([values >> bits * index & (1 << bits) - 1 for index in range(count)], axis=-1)
+def from_half(stored: Lanes) -> Lanes:
+    words = stored.view(np.uint16).astype(np.int32)
+    moved = ((words & 0x7FFF) << 13) + _REBIAS
+    # A subnormal is the excess over the smallest normal number. Computing with subnormals would be slow.
+    subnormal = ((moved + (1 << 23)).view(np.float32) - 2.0**-14).view(np.int32)
+    magnitude = moved.above(_SMALLEST_NORMAL - 1, moved.above(_OVERFLOW - 1, moved + _REBIAS, moved), subnormal)
+    return (magnitude | words >> 15 << 31).view(np.float32)
 
 
-def to_half(values: Floats) -> NDArray[np.float16]:
-    """`values.astype(float16)`, several times faster, except that a NaN becomes an infinity. Overwrites `values`."""
+def to_half(values: Lanes) -> Lanes:
+    """The bits of the nearest float16. A NaN becomes an infinity."""
     words = values.view(np.int32)
-    signs = (words >> 16).astype(np.uint16)
-    signs &= 0x8000
-    words &= 0x7FFF_FFFF
-    words.clip(0, _HALF_OVERFLOW, out=words)
+    magnitude = (words & 0x7FFF_FFFF).at_most(_OVERFLOW)
     # Adding a power of two 13 binades higher makes the processor round off the bits that float16 lacks.
-    powers = words.clip(_HALF_SMALLEST_NORMAL, _HALF_OVERFLOW)
-    powers &= 0x7F80_0000
-    powers += 13 << 23
-    values += powers.view(np.float32)
-    powers >>= 13
-    words += powers
-    halves = words.astype(np.uint16)
-    halves -= (126 << 10) & 0xFFFF
-    halves |= signs
-    return halves.view(np.float16)
+    power = (magnitude.at_least(_SMALLEST_NORMAL) & _EXPONENT) + (13 << 23)
+    rounded = (magnitude.view(np.float32) + power.view(np.float32)).view(np.int32)
+    return (rounded + (power >> 13) - (126 << 10) | words >> 16 & 0x8000).astype(np.uint16)

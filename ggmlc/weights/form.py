@@ -1,5 +1,6 @@
 """The canonical form of a weight: value = code * scale + offset, with a scale and an offset per group of a row."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
@@ -8,8 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggmlc.weights.bits import from_half, spread, to_half
+from ggmlc.weights.kernel import Kernel, kernel
+from ggmlc.weights.lanes import Lanes
+
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+
+STEP = 32  # numbers that a kernel takes at a time, where no block decides that
 
 
 class Element(Enum):
@@ -31,26 +38,30 @@ class Element(Enum):
     def size(self, count: int) -> int:
         return count * self.bits // 8
 
-    def values(self, stored: Bytes) -> NDArray[Any]:
-        """The numbers that rows of stored bytes stand for: int8 for integer codes, float32 for the rest."""
+    def numbers(self, stored: Lanes) -> Lanes:
+        """What stored bytes stand for: int8 for integer codes, float32 for the rest."""
         match self:
             case Element.F32:
                 return stored.view(np.float32)
             case Element.F16:
-                return _half_values().take(stored.view(np.uint16))
+                return from_half(stored)
             case Element.BF16:
                 return (stored.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
             case Element.I8:
                 return stored.view(np.int8)
             case Element.I4:
-                pairs = stored.astype(np.uint16)
-                pairs |= pairs << 4
-                pairs &= 0x0F0F
-                pairs ^= 0x0808
-                return np.asarray(pairs.view(np.int8) - np.int8(8))
+                return ((spread(stored, 4) ^ 8) - 8).view(np.int8)
+            case Element.U2:
+                return (spread(stored, 2) - 1).view(np.int8)
+            case Element.E2M1:
+                return doubled_e2m1(stored).astype(np.float32) * 0.5
             case Element.E8M0:
-                return np.asarray(np.ldexp(np.float32(1), stored.astype(np.int32) - 127))
-        return _byte_values(self).take(stored, axis=0).reshape(len(stored), -1)
+                return (stored.astype(np.int32) << 23).at_least(1 << 22).view(np.float32)
+
+    def values(self, stored: Bytes) -> NDArray[Any]:
+        """`numbers` for rows of bytes."""
+        numbers = stored if self in (Element.F32, Element.I8) else _numbers_kernel(self)(stored)[0]
+        return numbers.view(np.int8 if self in (Element.I8, Element.I4, Element.U2) else np.float32)
 
     def all_finite(self, stored: Bytes) -> bool:
         if self not in _INFINITIES:
@@ -68,24 +79,28 @@ _INFINITIES: dict[Element, np.unsignedinteger[Any]] = {
 }
 
 
-_E2M1_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_PACKED_VALUES: dict[Element, NDArray[Any]] = {
-    Element.U2: np.arange(-1, 3, dtype=np.int8),
-    Element.E2M1: np.concatenate([_E2M1_MAGNITUDES, -_E2M1_MAGNITUDES]),
-}
+def doubled_e2m1(stored: Lanes) -> Lanes:
+    """As int8. The magnitudes count from 0 to 4, and go on with 6, 8 and 12."""
+    nibbles = spread(stored, 4)
+    low = nibbles & 7
+    magnitudes = low + low.above(4) + low.above(5) + low.above(6, 3)
+    return nibbles.above(7, magnitudes * -1, magnitudes).view(np.int8)
 
 
 @cache
-def _half_values() -> Floats:
-    """Looking a float16 up is three times faster than numpy's conversion."""
-    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+def _numbers_kernel(element: Element) -> Kernel:
+    return Kernel(lambda stored: [element.numbers(stored)], element.size(STEP))
 
 
-@cache
-def _byte_values(element: Element) -> NDArray[Any]:
-    """The numbers in each of the 256 bytes of a packed element."""
-    values = _PACKED_VALUES[element]
-    return values.take(np.arange(256)[:, None] >> np.arange(0, 8, element.bits) & len(values) - 1)
+@kernel(Element.F32.size(STEP))
+def _to_half(values: Lanes) -> list[Lanes]:
+    return [to_half(values.view(np.float32))]
+
+
+def half_bytes(values: NDArray[Any]) -> Bytes:
+    """Rows of numbers as float16. What is beyond it, or NaN, becomes an infinity."""
+    with np.errstate(over="ignore"):
+        return _to_half(values.astype(np.float32, copy=False))[0]
 
 
 class Part(Enum):
@@ -134,11 +149,25 @@ class Rows:
         return all(self.form.element(part).all_finite(stored) for part, stored in self.parts.items())
 
     def floats(self) -> Floats:
-        codes: Floats = self.values(Part.CODES).astype(np.float32, copy=False)
         if not self.form.group:
-            return codes
-        groups = codes.reshape(len(codes), -1, self.form.group)
-        groups *= self.values(Part.SCALES)[..., None]
-        if self.form.has_offsets:
-            groups += self.values(Part.OFFSETS)[..., None]
-        return codes
+            return self.values(Part.CODES).astype(np.float32, copy=False)
+        step = math.gcd(self.form.group, STEP)
+        return _floats_kernel(self.form, step)(*self.in_steps(step))[0].view(np.float32)
+
+    def in_steps(self, step: int) -> list[Bytes]:
+        """The parts for a kernel whose step is a group or a share of one. Each step gets its group's scale."""
+        codes, *factors = (self.parts[part] for part in self.form.parts)
+        if (times := self.form.group // step) > 1:
+            sizes = (self.form.element(part).size(1) for part in self.form.parts[1:])
+            factors = [each.view(f"u{size}").repeat(times, 1) for each, size in zip(factors, sizes, strict=True)]
+        return [codes, *factors]
+
+
+@cache
+def _floats_kernel(form: Form, step: int) -> Kernel:
+    def dequantise(codes: Lanes, scale: Lanes, *offsets: Lanes) -> list[Lanes]:
+        numbers = form.code.numbers(codes)
+        values = (numbers if form.code is Element.E2M1 else numbers.astype(np.float32)) * form.scale.numbers(scale)
+        return [sum(map(from_half, offsets), values)]
+
+    return Kernel(dequantise, form.code.size(step), *(form.element(part).size(1) for part in form.parts[1:]))

@@ -4,7 +4,8 @@ import numpy as np
 
 from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.weights.bits import pack
-from ggmlc.weights.form import Element, Floats, Form, Part, Rows
+from ggmlc.weights.form import STEP, Element, Floats, Form, Part, Rows
+from ggmlc.weights.kernel import Kernel
 from ggmlc.weights.loss import LossyWeight, dot
 from ggmlc.weights.weight import Weight
 
@@ -14,6 +15,7 @@ _REACHES = np.linspace(7.5, 8.5, 4, dtype=np.float32)
 _REACHES_IN_GROUPS, _REACHES_IN_ROWS = (np.geomspace(7, most, 8, dtype=np.float32) for most in (11, 18))
 _WIDEST_GROUP = 128  # a wider one has a row's long tail of large weights
 _SMALLEST_HALF, _LARGEST_HALF = np.float32(2.0**-24), np.float32(65504)
+_pack_nibbles = Kernel(lambda codes: [pack(codes, 4)], 2 * STEP)
 
 
 class Requantized(LossyWeight):
@@ -50,7 +52,7 @@ class Requantized(LossyWeight):
         errors -= exact.reshape(errors.shape)
         self.note_error(start, errors.reshape(exact.shape), exact)
         if self.form.code is Element.I4:
-            stored = pack(np.bitwise_and(stored, np.uint8(15)), 4)
+            (stored,) = _pack_nibbles(stored)
         return Rows(self.form, {Part.CODES: stored, Part.SCALES: scales.astype(np.float16, order="C").view(np.uint8)})
 
 

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggmlc.support.errors import UnsupportedModelError, quoted
-from ggmlc.weights.bits import pack, to_half
-from ggmlc.weights.form import Bytes, Element, Floats, Form, Part, Rows
+from ggmlc.weights.bits import pack
+from ggmlc.weights.form import STEP, Bytes, Element, Floats, Form, Part, Rows, doubled_e2m1, half_bytes
+from ggmlc.weights.kernel import Kernel
 from ggmlc.weights.weight import PIECE_SIZE, BlockFormat, Plane, Weight
 
 
@@ -174,9 +176,9 @@ class InMemory(Weight):
 def float_rows(weight: Weight, values: NDArray[Any]) -> Rows:
     """Some rows of a weight of plain floats. Values that its form cannot hold are refused."""
     with np.errstate(over="ignore"):
-        stored = np.array(values, np.float32, order="C")
+        stored = np.ascontiguousarray(values, np.float32)
     rows = Rows(
-        weight.form, {Part.CODES: (to_half(stored) if weight.form.code is Element.F16 else stored).view(np.uint8)}
+        weight.form, {Part.CODES: half_bytes(stored) if weight.form.code is Element.F16 else stored.view(np.uint8)}
     )
     if not rows.all_finite():
         raise UnsupportedModelError(
@@ -196,13 +198,16 @@ class Widened(Weight):
 
     def read(self, start: int, stop: int) -> Rows:
         rows = self.base.read(start, stop)
-        parts, codes = dict(rows.parts), rows.values(Part.CODES)
-        if rows.form.code is Element.E2M1:  # its values are halves
-            codes = (codes * 2).astype(np.int8)
-            parts[Part.SCALES] = _halved(rows)
-        stored: NDArray[Any] = codes.view(np.uint8)
-        parts[Part.CODES] = pack(stored & 15, 4) if self.form.code is Element.I4 else stored
-        return Rows(self.form, parts)
+        (codes,) = _widening(rows.form.code, self.form.code)(rows.parts[Part.CODES])
+        scales = {Part.SCALES: _halved(rows)} if rows.form.code is Element.E2M1 else {}
+        return Rows(self.form, rows.parts | {Part.CODES: codes} | scales)
+
+
+@cache
+def _widening(narrow: Element, wide: Element) -> Kernel:
+    """Float codes are doubled, which makes them whole."""
+    integers = doubled_e2m1 if narrow is Element.E2M1 else narrow.numbers
+    return Kernel(lambda stored: [pack(integers(stored), wide.bits)], narrow.size(4 * STEP))
 
 
 def in_plain_integers(weight: Weight) -> Weight:
@@ -214,4 +219,4 @@ def in_plain_integers(weight: Weight) -> Weight:
 def _halved(rows: Rows) -> Bytes:
     if rows.form.scale is Element.E8M0:
         return np.maximum(rows.parts[Part.SCALES], 1) - np.uint8(1)
-    return to_half(rows.values(Part.SCALES) / 2).view(np.uint8)
+    return half_bytes(rows.values(Part.SCALES) / 2)

@@ -76,7 +76,7 @@ class Plane(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """One of ggml's tensor types. `decode` takes whole rows of blocks, [rows, row size], and may overwrite them."""
+    """One of ggml's tensor types. `decode` takes whole rows of blocks, [rows, row size]."""
 
     name: str
     block_elements: int

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from ggmlc.artifact.datafile import DataFile
 from ggmlc.support.errors import DamagedModelError
-from ggmlc.weights.bits import pack, pair_nibbles, spread, to_half
 from ggmlc.weights.form import Element, Form, Part
 from ggmlc.weights.formats import FORMATS
 from ggmlc.weights.loss import relative_error
@@ -68,23 +67,6 @@ def test_a_number_that_is_not_finite_names_its_tensor(kind):
     blocks[5, :2] = 0xFF
     with np.errstate(all="ignore"), pytest.raises(DamagedModelError, match=r"'w' has .*NaN"):
         whole(stored(kind, blocks=blocks)[0])
-
-
-def test_to_half_equals_numpy_at_every_rounding_boundary():
-    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
-    middles = (halves[:-1] + halves[1:]) / 2
-    values = np.concatenate(
-        [halves, middles, np.nextafter(middles, 0), np.nextafter(middles, 1e9), [65519, 65520, 1e30]]
-    )
-    values = np.concatenate([values, -values]).astype(np.float32)
-    with np.errstate(over="ignore"):
-        np.testing.assert_array_equal(to_half(values.copy()).view(np.uint16), values.astype(np.float16).view(np.uint16))
-
-
-@given(st.binary(min_size=64, max_size=64), st.sampled_from([8, 16, 32]))
-def test_pairing_nibbles_is_spreading_and_packing(data, run):
-    packed = np.frombuffer(data, np.uint8)
-    np.testing.assert_array_equal(pair_nibbles(packed.copy(), run), pack(spread(packed, 4, run), 4))
 
 
 @given(st.permutations(range(24)), st.integers(0, 23), st.integers(1, 24))

@@ -1,9 +1,14 @@
 """Weights as onert takes them: ggml's Q4_0 or Q8_0 blocks, or float32."""
 
+from dataclasses import replace
+from functools import cache
+
 import numpy as np
 
 from ggmlc.support.errors import UnsupportedModelError, quoted
-from ggmlc.weights.form import Bytes, Element, Form, Part, Rows
+from ggmlc.weights.form import Bytes, Element, Form, Part, Rows, half_bytes
+from ggmlc.weights.kernel import Kernel
+from ggmlc.weights.lanes import Lanes, concatenate
 from ggmlc.weights.linear_formats import q4_0, q8_0
 from ggmlc.weights.views import Dense, RowRange
 from ggmlc.weights.weight import BlockFormat, StoredWeight, Weight
@@ -45,19 +50,26 @@ class Blocks(Weight):
             # Otherwise the base is decoded below, and reports its bad scale.
             if Element.F16.all_finite(blocks.reshape(-1, self.format.block_size)[:, :SCALE_SIZE]):
                 return Rows(self.form, {Part.CODES: blocks})
-        return Rows(self.form, {Part.CODES: self._encoded(self.base.read(start, stop)).reshape(stop - start, -1)})
+        return Rows(self.form, {Part.CODES: self._encoded(self.base.read(start, stop))})
 
     def _encoded(self, rows: Rows) -> Bytes:
-        codes = rows.values(Part.CODES).view(np.uint8).reshape(-1, BLOCK)
-        if self.format is q4_0:
-            low, high = np.hsplit(codes + np.uint8(8), 2)
-            codes = low | high << np.uint8(4)
-        with np.errstate(over="ignore"):
-            halves = rows.values(Part.SCALES).astype(np.float16)
-        if not np.isfinite(halves).all():
-            raise UnsupportedModelError(
-                f"The tensor {quoted(self.name)} has a scale beyond float16, which this target stores.",
-                "Compile it for the cpu target.",
-            )
-        scales = halves.repeat(rows.form.group // BLOCK).view(np.uint8).reshape(-1, SCALE_SIZE)
-        return np.concatenate([scales, codes], axis=1)
+        if rows.form.scale is not Element.F16:
+            halves = {Part.SCALES: half_bytes(rows.values(Part.SCALES))}
+            rows = Rows(replace(rows.form, scale=Element.F16), rows.parts | halves)
+            if not rows.all_finite():
+                raise UnsupportedModelError(
+                    f"The tensor {quoted(self.name)} has a scale beyond float16, which this target stores.",
+                    "Compile it for the cpu target.",
+                )
+        return _encoder(rows.form.code)(*rows.in_steps(BLOCK))[0]
+
+
+@cache
+def _encoder(code: Element) -> Kernel:
+    def encode(stored: Lanes, scale: Lanes) -> list[Lanes]:
+        codes = code.numbers(stored).view(np.uint8)
+        if _FORMATS[code] is q4_0:
+            codes = (codes + 8)[: BLOCK // 2] | (codes + 8)[BLOCK // 2 :] << 4
+        return [concatenate([scale, codes])]
+
+    return Kernel(encode, code.size(BLOCK), SCALE_SIZE)

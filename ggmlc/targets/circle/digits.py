@@ -15,14 +15,18 @@ from ggmlc.ir.node import Op
 from ggmlc.ir.types import require
 from ggmlc.passes.weights import WEIGHTED
 from ggmlc.targets.circle.blocks import BLOCK
-from ggmlc.weights.bits import pack
+from ggmlc.weights.bits import interleaved, pack
 from ggmlc.weights.form import Element, Form, Part, Rows
+from ggmlc.weights.kernel import Kernel
+from ggmlc.weights.lanes import Lanes
 from ggmlc.weights.weight import Weight
 
 GROUP = BLOCK // 2
 # onert rounds [radix * x, x] to eight bits, so the least radix is the most precise.
 # Six reaches from -56 to 49. Of the formats with groups of 16, IQ2_S and IQ2_XS have the widest codes: -43 to 43.
 _WIDE_RADIX = 6
+_REACH = _WIDE_RADIX + 1
+_UNIT = 512  # of the fixed-point numbers that divide a code by the radix
 
 
 class Digits(Weight):
@@ -35,12 +39,24 @@ class Digits(Weight):
 
     def read(self, start: int, stop: int) -> Rows:
         rows = self.base.read(start, stop)
-        codes = rows.values(Part.CODES).reshape(-1, GROUP)
-        high = ((codes + self.radix // 2) // self.radix).clip(-8, 7)
-        low = codes - high * self.radix
-        require(low.min() >= -8 and low.max() <= 7, f"{self.name} has codes too wide for two digits")
-        digits = np.concatenate([high, low], axis=1).view(np.uint8).reshape(stop - start, -1)
-        return Rows(self.form, {Part.CODES: pack(digits & np.uint8(15), 4), Part.SCALES: rows.parts[Part.SCALES]})
+        if rows.form.code is Element.I8:
+            codes = rows.values(Part.CODES)
+            require(
+                codes.min() >= -8 * _REACH and codes.max() <= 7 * _REACH,
+                f"{self.name} has codes too wide for two digits",
+            )
+        (digits,) = _splitter(rows.form.code, self.radix)(rows.parts[Part.CODES])
+        return Rows(self.form, {Part.CODES: digits, Part.SCALES: rows.parts[Part.SCALES]})
+
+
+@cache
+def _splitter(code: Element, radix: int) -> Kernel:
+    def split(stored: Lanes) -> list[Lanes]:
+        codes = code.numbers(stored).astype(np.int16)
+        high = ((codes * round(_UNIT / radix) + _UNIT // 2) >> _UNIT.bit_length() - 1).at_least(-8).at_most(7)
+        return [pack(interleaved([high.astype(np.int8), (codes - high * radix).astype(np.int8)], GROUP), 4)]
+
+    return Kernel(split, code.size(4 * GROUP))
 
 
 def needs_digits(weight: Weight) -> bool:

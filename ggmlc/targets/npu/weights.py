@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-import numpy as np
-
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.targets.npu.costs import PLATFORMS, product_ms
-from ggmlc.weights.bits import to_half
-from ggmlc.weights.form import Element, Part, Rows
+from ggmlc.weights.form import Element, Part, Rows, half_bytes
 from ggmlc.weights.views import Dense, Widened, in_plain_integers
 from ggmlc.weights.weight import Plane, Weight
 
@@ -107,7 +104,7 @@ class _HalfScales(Weight):
 
     def read(self, start: int, stop: int) -> Rows:
         wide = self.base.read(start, stop)
-        rows = Rows(self.form, wide.parts | {Part.SCALES: to_half(wide.values(Part.SCALES)).view(np.uint8)})
+        rows = Rows(self.form, wide.parts | {Part.SCALES: half_bytes(wide.values(Part.SCALES))})
         if not rows.all_finite():
             raise UnsupportedModelError(
                 f"The tensor {quoted(self.name)} has a scale beyond float16, in which the NPU computes.",

@@ -82,7 +82,7 @@ class SamplingLoop:
         fed = self._runner.rewind(shared)
         random = np.random.default_rng(sampling.seed)
         for _ in range(sampling.max_tokens):
-            logits, fed = self._runner.feed(text[fed:])[-1], len(text)
+            logits, fed = self._runner.feed_for_last(text[fed:]), len(text)
             if not -np.inf < logits.min() < logits.max() < np.inf:  # all equal, if a norm's squares overflowed
                 raise ActivationOverflowError
             if sampling.repeat_penalty != 1:

@@ -32,6 +32,9 @@ class ChildSession(Session):
     def feed(self, tokens: Sequence[int]) -> Array:
         return self._child.call(HostCacheSession.feed, tokens)
 
+    def feed_for_last(self, tokens: Sequence[int]) -> Array:
+        return self._child.call(HostCacheSession.feed_for_last, tokens)
+
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
         return self._child.call(HostCacheSession.probe, tokens)
 

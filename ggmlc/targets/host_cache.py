@@ -1,6 +1,7 @@
 """Runs static graphs: it prefills in chunks, and keeps the KV cache and any recurrent state on the host."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -74,7 +75,11 @@ class HostCacheSession(Session):
         return kept
 
     def feed(self, tokens: Sequence[int]) -> Array:
-        return np.concatenate([self._step(tokens[i : i + self._chunk]) for i in range(0, len(tokens), self._chunk)])
+        return np.concatenate(list(self._steps(tokens)), dtype=np.float32)
+
+    def feed_for_last(self, tokens: Sequence[int]) -> Array:
+        (results,) = deque(self._steps(tokens), maxlen=1)
+        return np.array(results[-1], np.float32)
 
     def probe(self, tokens: Sequence[int]) -> Mapping[str, Array]:
         self.rewind(0)
@@ -114,6 +119,9 @@ class HostCacheSession(Session):
             raise DamagedArtifactError("The model does not give the output that its manifest describes.")
         return result.ravel().astype(np.float32)
 
+    def _steps(self, tokens: Sequence[int]) -> Iterator[Array]:
+        return (self._step(tokens[start : start + self._chunk]) for start in range(0, len(tokens), self._chunk))
+
     def _step(self, tokens: Sequence[int]) -> Array:
         count, start = len(tokens), self._filled
         self._fit_cache(start + count)
@@ -127,7 +135,7 @@ class HostCacheSession(Session):
         for state in self._layout.recurrent:
             self._recurrent[state.input][:] = outputs[state.output]
         self._filled += count
-        return outputs[self._result.name][0, real].astype(np.float32)
+        return outputs[self._result.name][0, real]
 
     def _feeds(self, tokens: Sequence[int], first: int, width: int) -> dict[str, Array]:
         """For a step of `width` slots, in which the tokens start at slot `first`. Padding repeats the nearest token."""

@@ -24,6 +24,9 @@ class Runner(Protocol):
     def feed(self, tokens: Sequence[int]) -> Array:
         """The model's result for each token, as float32 [tokens, width]. The caller checks ids and limits."""
 
+    def feed_for_last(self, tokens: Sequence[int]) -> Array:
+        """As `feed`, but only the last token's result. A long prompt's results could take gigabytes."""
+
 
 Encoder = Callable[[Sequence[Sequence[int]]], Array]  # gives float32 [texts, width]. The caller checks ids and limits.
 

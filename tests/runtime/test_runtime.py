@@ -90,9 +90,9 @@ class Scripted:
         self.fed.append(f"keep {length}")
         return length
 
-    def feed(self, tokens):
+    def feed_for_last(self, tokens):
         self.fed.append(list(tokens))
-        return self.logits
+        return self.logits[0]
 
 
 def test_the_loop_stops_at_a_stop_token_and_reuses_its_cache():

@@ -53,7 +53,9 @@ def picture_fault(model: Model, program: Program, kl_limit: float) -> Fault | No
     text, runner = text[: limits.context], session.runner()
     reading = Reading(graphs[LANGUAGE], text, seeing_feeds(vision, interpreted, text, []))
     runner.rewind(0)
-    logits = [runner.feed(step)[-1] for step in [[first, *actual, after[0]], *([token] for token in text[prompt:])]]
+    logits = [
+        runner.feed_for_last(step) for step in [[first, *actual, after[0]], *([token] for token in text[prompt:])]
+    ]
     if divergences(reading.logits(range(prompt - 1, len(text))), np.stack(logits)).mean() <= kl_limit:
         return None
     return Fault("After a picture, the artefact's logits do not match the file's. Compile it anew.", "a picture")

@@ -114,6 +114,9 @@ class OpenVinoRunner:
         result: Array = outputs[0][0].astype(np.float32, copy=False)
         return result
 
+    def feed_for_last(self, tokens: Sequence[int]) -> Array:
+        return np.asarray(self.feed(tokens)[-1])
+
     def _empty_state(self) -> dict[str, Array]:
         shapes = {name: self._inputs[name].get_partial_shape().get_min_shape() for name in self._carried}
         return {name: np.zeros((1, *lengths), np.float32) for name, (_, *lengths) in shapes.items()}

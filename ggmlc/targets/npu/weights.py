@@ -8,10 +8,10 @@ from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.passes.layout import Layout, Use
-from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.targets.npu.costs import PLATFORMS, product_ms
-from ggmlc.weights.form import Element, Part, Rows, half_bytes
-from ggmlc.weights.views import Dense, Widened, in_plain_integers
+from ggmlc.targets.openvino.weights import for_float16
+from ggmlc.weights.form import Element, Part, Rows
+from ggmlc.weights.views import Dense, Widened
 from ggmlc.weights.weight import Plane, Weight
 
 NO_4_BIT_LOOKUP = "3720"  # the platform whose compiler cannot look rows of 4-bit codes up
@@ -39,8 +39,7 @@ def compact(weight: Weight) -> Weight:
     """The smallest form that Intel's compiler takes."""
     if weight.auxiliary and weight.form.group:  # the compiler fails on codes of only a few rows, as a gate has
         return Dense.of(weight, Element.F32)
-    wide = in_plain_integers(weight)  # only some platforms have 2-bit codes, and none has float ones
-    return _HalfScales(wide) if wide.form.scale is Element.E8M0 else wide
+    return for_float16(weight)  # only some platforms have 2-bit codes, and none has float ones
 
 
 def _is_off_the_fast_paths(weight: Weight) -> bool:
@@ -92,22 +91,3 @@ class PairedCodes(Weight):
 
     def plane(self, part: Part) -> Plane:
         return self.base.plane(part)
-
-
-class _HalfScales(Weight):
-    """Converts E8M0 scales to float16, in which the NPU computes. Those below 2 ** -24 round to zero."""
-
-    def __init__(self, base: Weight) -> None:
-        self.base = base
-        self.name, self.rows, self.columns = base.name, base.rows, base.columns
-        self.form = replace(base.form, scale=Element.F16)
-
-    def read(self, start: int, stop: int) -> Rows:
-        wide = self.base.read(start, stop)
-        rows = Rows(self.form, wide.parts | {Part.SCALES: half_bytes(wide.values(Part.SCALES))})
-        if not rows.all_finite():
-            raise UnsupportedModelError(
-                f"The tensor {quoted(self.name)} has a scale beyond float16, in which the NPU computes.",
-                "Compile it for the cpu target.",
-            )
-        return rows

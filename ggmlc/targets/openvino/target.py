@@ -8,24 +8,36 @@ import msgspec
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
 from ggmlc.artifact.options import Options
+from ggmlc.ir import ops
+from ggmlc.ir.graph import Graph
 from ggmlc.ir.program import Task
 from ggmlc.passes import Pass
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.passes.weights import merge_projections, split_offsets
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.base import Job, Plan, Progress, Target, Written, interface_of
+from ggmlc.targets.openvino import xmx
+from ggmlc.targets.openvino.dense_experts import merge_experts
 from ggmlc.targets.openvino.head import hide_summed_head, scale_before_head
 from ggmlc.targets.openvino.lowerings import TABLE
 from ggmlc.targets.openvino.paging import forbid_paging_where_wrong
 from ggmlc.targets.openvino.pictures import in_networks
 from ggmlc.targets.openvino.positions import tabulate_rotary_digits
+from ggmlc.targets.openvino.ranks import match_ranks
 from ggmlc.targets.openvino.serving import save_pooled_server_graph, save_server_graph
 from ggmlc.targets.openvino.traits import Traits
+from ggmlc.targets.openvino.weights import for_gpu
 from ggmlc.targets.openvino.whole_text import repeat_pooled
 from ggmlc.targets.openvino.writer import Networks, stateful_interface
 from ggmlc.targets.session import Session
 from ggmlc.weights.views import in_plain_integers
 from ggmlc.weights.weight import Weight
+
+_CHOSEN_EXPERTS = f"It needs a GPU with XMX. For Iris Xe or Meteor Lake, give --platform {xmx.WITHOUT_XMX}."
+_ALL_EXPERTS = (
+    "Every expert runs for every token, as a GPU without XMX requires. The cpu target runs only the chosen ones, "
+    f"and so does --platform {xmx.WITH_XMX}, for Arc cards, Lunar Lake and Panther Lake."
+)
 
 
 class OpenVinoTarget(Target):
@@ -33,11 +45,11 @@ class OpenVinoTarget(Target):
 
     table = TABLE
     accepts: frozenset[str] = frozenset({"mmproj"})
+    computes_in_float16 = False
 
     def __init__(self, name: str, device: str) -> None:
         self.name = name
         self.device = device
-        self.computes_in_float16 = device == "GPU"
 
     def limits(self, options: Options, trained_context: int) -> Limits:
         context = options.context or trained_context
@@ -53,13 +65,16 @@ class OpenVinoTarget(Target):
     def passes(self, options: Options, limits: Limits) -> Sequence[Pass]:
         return [
             scale_before_head,
-            merge_projections if self.device == "CPU" else tabulate_rotary_digits,  # the GPU plugin merges them itself
+            *self.device_passes(options),
             split_offsets,
             *([] if options.stateless else [forbid_paging_where_wrong]),
             hide_summed_head,
             repeat_pooled,
             TABLE.legalize,
         ]
+
+    def device_passes(self, options: Options) -> Sequence[Pass]:
+        return [merge_projections]
 
     def plan(self, job: Job) -> Plan:
         return _Plan(job, self.device)
@@ -68,6 +83,33 @@ class OpenVinoTarget(Target):
         from ggmlc.targets.openvino.session import open_session
 
         return open_session(artifact, self.device)
+
+
+class GpuTarget(OpenVinoTarget):
+    accepts = OpenVinoTarget.accepts | {"platform"}
+    computes_in_float16 = True
+
+    def require_ready(self, options: Options) -> None:
+        xmx.named_platform(options)
+
+    def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:
+        return [Layout.of(for_gpu(weight, use))]
+
+    def device_passes(self, options: Options) -> Sequence[Pass]:
+        """The plugin merges projections itself."""
+
+        def merge_experts_without_xmx(graph: Graph) -> Graph:
+            return merge_experts(graph) if _has_experts(graph) and not xmx.compiles_for_xmx(options) else graph
+
+        return [tabulate_rotary_digits, merge_experts_without_xmx, match_ranks]
+
+    def load(self, artifact: Artifact) -> Session:
+        from ggmlc.targets.openvino.session import OpenVinoSession
+
+        session = super().load(artifact)
+        if isinstance(session, OpenVinoSession):
+            xmx.require_fit(artifact, session.device)
+        return session
 
 
 class Export(OpenVinoTarget):
@@ -89,6 +131,9 @@ class _Plan(Plan):
         self._stateful = bool(graph.states) and not job.options.stateless
         self._networks = Networks.build(program, TABLE, stateful=self._stateful)
         self._traits = Traits.of_graph(graph)
+        self._notes = []
+        if device == "GPU" and _has_experts(job.traced.main):
+            self._notes.append(_CHOSEN_EXPERTS if _has_experts(graph) else _ALL_EXPERTS)
         self.size = self._networks.size
         self.interface = stateful_interface(graph) if self._stateful else interface_of(graph)
 
@@ -99,10 +144,14 @@ class _Plan(Plan):
         elif self._task is not Task.GENERATE:
             save_pooled_server_graph(folder, device, self._task)
         details = msgspec.structs.asdict(traits) if self._stateful else {}
-        return Written(self._networks.write(folder, progress), details, not_checked=[f"It has not run on a {device}."])
+        files = self._networks.write(folder, progress)
+        return Written(files, details, self._notes, not_checked=[f"It has not run on a {device}."])
+
+
+def _has_experts(graph: Graph) -> bool:
+    return any(isinstance(node, ops.ExpertLinear) for node in graph.nodes)
 
 
 TARGETS = {
-    target.name: target
-    for target in (OpenVinoTarget("cpu", "CPU"), OpenVinoTarget("gpu", "GPU"), Export("openvino", "CPU"))
+    target.name: target for target in (OpenVinoTarget("cpu", "CPU"), GpuTarget("gpu", "GPU"), Export("openvino", "CPU"))
 }

@@ -1,0 +1,44 @@
+"""The forms of weights that devices which compute in float16 take. Each change keeps the values."""
+
+from dataclasses import replace
+
+from ggmlc.passes.layout import Use
+from ggmlc.support.errors import UnsupportedModelError, quoted
+from ggmlc.weights.form import Element, Part, Rows, half_bytes
+from ggmlc.weights.views import Widened, in_plain_integers
+from ggmlc.weights.weight import Weight
+
+_LEAST_4_BIT_GROUP = 32  # with less, the GPU plugin fails to build its kernel for one token, and ends the process
+
+
+def for_float16(weight: Weight) -> Weight:
+    """With codes of 4 or 8 bits and float16 scales, or as plain floats."""
+    wide = in_plain_integers(weight)
+    return _HalfScales(wide) if wide.form.scale is Element.E8M0 else wide
+
+
+def for_gpu(weight: Weight, use: Use) -> Weight:
+    """The GPU plugin expands float codes as it loads them, and has only a reference kernel for 2-bit ones."""
+    stored = for_float16(weight)
+    if Use.PRODUCT in use and stored.form.code is Element.I4 and stored.form.group < _LEAST_4_BIT_GROUP:
+        return Widened(stored, Element.I8)
+    return stored
+
+
+class _HalfScales(Weight):
+    """Converts E8M0 scales to float16. Those below 2 ** -24 round to zero."""
+
+    def __init__(self, base: Weight) -> None:
+        self.base = base
+        self.name, self.rows, self.columns = base.name, base.rows, base.columns
+        self.form = replace(base.form, scale=Element.F16)
+
+    def read(self, start: int, stop: int) -> Rows:
+        wide = self.base.read(start, stop)
+        rows = Rows(self.form, wide.parts | {Part.SCALES: half_bytes(wide.values(Part.SCALES))})
+        if not rows.all_finite():
+            raise UnsupportedModelError(
+                f"The tensor {quoted(self.name)} has a scale beyond float16, in which the device computes.",
+                "Compile it for the cpu target.",
+            )
+        return rows

@@ -18,6 +18,7 @@ from ggmlc.targets.onnx.files import onnx_name
 EXAMPLE_SOC = "Ascend310P3"
 _ONNX_FRAMEWORK = 5
 _SHORT_CACHE_SHARE = 8
+_WORDS = re.compile("PRO|PREMIUM|LITE")  # the rest of a chip's name is in capitals
 
 
 def find() -> Path | None:
@@ -29,9 +30,10 @@ def soc_version(name: str) -> str:
     if not (match := re.fullmatch(r"ascend(\d[\w-]{0,30})", name, re.IGNORECASE | re.ASCII)):
         raise GgmlcError(
             f"{quoted(name)} is not an Ascend chip.",
-            f"Give Ascend and the name that `npu-smi info` shows, such as {EXAMPLE_SOC} or Ascend910B4.",
+            f"Give Ascend and the name that `npu-smi info` shows, such as {EXAMPLE_SOC} or Ascend910B4. On an Atlas A3 "
+            "or later, join the Chip Name and the NPU Name of `npu-smi info -t board`, as in Ascend910_9391.",
         )
-    return "Ascend" + (match[1].upper() if match[1].islower() else match[1])
+    return "Ascend" + _WORDS.sub(lambda word: word[0].title(), match[1].upper())
 
 
 def cache_lengths(cache: HostCache, limits: Limits) -> list[int]:
@@ -42,6 +44,7 @@ def cache_lengths(cache: HostCache, limits: Limits) -> list[int]:
 
 
 def arguments(model: ModelProto, cache: HostCache, limits: Limits, soc: str) -> list[str]:
+    """A gear has a length for each open axis. Up to CANN 7.0, ATC's manual allows only four."""
     shapes = {value.name: shape_of(value) for value in model.graph.input}
     if strays := [name for name in shapes if not name.isidentifier()]:
         raise DamagedArtifactError(f"The ONNX graph has an input named {quoted(strays[0])}.")
@@ -74,7 +77,7 @@ def run(atc: Path, arguments: list[str], folder: Path) -> Path:
         with log.open(encoding="utf-8", errors="replace") as file:
             raise GgmlcError(
                 (f"ATC failed with status {status}." if status else "ATC wrote no OM.") + log_ending(file),
-                "Check --soc, and that CANN's set_env.sh has been sourced and its operator package is installed.",
+                "Check --soc, and that CANN is 8.0 or later, with its operator package, and its set_env.sh sourced.",
             )
     return made[0]
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import ggmlc
+from ggmlc.targets.ascend.atc import soc_version
 from ggmlc.targets.ascend.reader import read_bundle
 from tests.helpers.cases import STEPS, TOKENS
 from tests.helpers.marks import slow
@@ -113,6 +114,13 @@ def test_finishing_needs_atc(portable):
 def test_finishing_needs_a_chip(portable, with_atc, soc, message):
     with pytest.raises(ggmlc.GgmlcError, match=message):
         ggmlc.compile(portable, "ascend", soc=soc)
+
+
+@pytest.mark.parametrize(
+    "soc", ["Ascend310P3", "Ascend910B4-1", "Ascend910ProB", "Ascend910PremiumA", "Ascend910_9391"]
+)
+def test_a_chip_gets_huaweis_spelling_in_any_letter_case(soc):
+    assert {soc_version(name) for name in (soc, soc.lower(), soc.upper())} == {soc}
 
 
 def test_an_om_that_the_runtime_rejects_is_reported(portable, tmp_path, with_lite):

@@ -8,6 +8,11 @@ from pathlib import Path
 
 import onnx
 
+# From Huawei's list of supported ONNX operators, those that a language model might use. Loop and Scan are not in it.
+LISTED = """Abs Add Cast Clip Concat Constant Conv CumSum Div Einsum Equal Erf Exp Expand Gather GatherElements Gemm
+Identity If Log MatMul Max Min Mul Neg Pad Pow Range Reciprocal ReduceMax ReduceMean ReduceSum Relu Reshape
+ScatterND Shape Sigmoid Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh Tile TopK Transpose Trilu Unsqueeze Where"""
+
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("model", "output", "soc_version", "input_shape", "dynamic_dims"):
     parser.add_argument(f"--{flag}", required=True)
@@ -24,9 +29,11 @@ if flags.soc_version not in ("Ascend310P3", "Ascend910B4"):
 for tensor in onnx.load(flags.model, load_external_data=False).graph.initializer:
     assert all(entry.value == "0" for entry in tensor.external_data if entry.key == "offset"), "it counts pages"
 model = onnx.load(flags.model)
-assert 11 <= model.opset_import[0].version <= 18
+assert 11 <= model.opset_import[0].version <= 16, "Clip and ReduceMean are listed only for these"
+assert {node.op_type for node in model.graph.node} <= set(LISTED.split())
 shapes = {name: json.loads(f"[{shape}]") for name, shape in (item.split(":") for item in flags.input_shape.split(";"))}
 assert list(shapes) == [value.name for value in model.graph.input]
+assert all(len(shape) <= 4 for shape in shapes.values()), "the format ND has at most four axes"
 gears = []
 for gear in flags.dynamic_dims.split(";"):
     lengths = map(int, gear.split(","))

@@ -50,9 +50,9 @@ _IDIOMS = {
 }
 
 # The library maps a short grapheme as a whole, by its first character, and so would lose the marks after a letter.
-# A control character ends a grapheme.
+# A control character ends a grapheme. One at the very start would crash the releases before 1.0.
 _BREAK = "\x01"
-_BREAK_GRAPHEMES = replace_matches(r"(?=[^\x00-\x09\x0b-\x7f])", _BREAK)
+_BREAK_GRAPHEMES = replace_matches(r"(?!\A)(?=[^\x00-\x09\x0b-\x7f])", _BREAK)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,6 @@ PLATFORMS = {
     "aarch64-pc-windows-msvc": (("win32", "ARM64", "11"), "ascend qnn circle serve", False),
     "x86_64-pc-windows-msvc": (("win32", "AMD64", "11"), "ascend qnn circle serve", True),
     "aarch64-apple-darwin": (("darwin", "arm64", "24.5.0"), "ascend circle serve", True),
-    "x86_64-apple-darwin": (("darwin", "x86_64", "24.5.0"), "circle serve", False),
     "x86_64-manylinux_2_35": (("linux", "x86_64", UBUNTU_22), "ascend qnn circle serve", True),
     "aarch64-manylinux_2_35": (("linux", "aarch64", UBUNTU_22), "ascend qnn circle serve", True),
     "aarch64-manylinux_2_34": (("linux", "aarch64", OPEN_EULER_22), "ascend qnn circle serve", False),

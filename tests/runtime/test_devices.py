@@ -11,6 +11,7 @@ from ggmlc.runtime.server import listener
 from ggmlc.support.errors import GgmlcError
 from ggmlc.support.openvino_library import genai, ov
 from tests.helpers.extras import skip_without
+from tests.helpers.marks import slow
 
 Type = ov.properties.device.Type
 IRIS = ("Intel(R) Iris(R) Xe Graphics (iGPU)", Type.INTEGRATED)
@@ -90,7 +91,7 @@ def test_a_gpu_that_is_asked_for_is_not_replaced_by_the_cpu(machine, folders):
         ggmlc.load(folders["gpu"], device="GPU")
 
 
-@pytest.mark.parametrize("target", ["cpu", "npu", "circle"])
+@pytest.mark.parametrize("target", ["cpu", slow("npu"), slow("circle")])
 def test_other_targets_have_no_choice(target, case_file, tmp_path):
     skip_without(target)
     artifact = ggmlc.compile(case_file("bert"), target, tmp_path / "out", context=32)

@@ -64,6 +64,12 @@ def saved(source: Keys | Metadata, folder: Path, portable: bool = False) -> Toke
     return Tokenizer(folder)
 
 
+def saved_apart(source: Keys | Metadata, folder: Path, portable: bool) -> Tokenizer:
+    """In a folder for that form. GenAI maps its files, so they must not be written again."""
+    (own := folder / ("portable" if portable else "openvino")).mkdir()
+    return saved(source, own, portable)
+
+
 def spell(data: bytes) -> str:
     return "".join(_ALPHABET[value] for value in data)
 

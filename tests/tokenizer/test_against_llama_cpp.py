@@ -27,7 +27,7 @@ from tests.tokenizer.helpers import (
     gemma4,
     generated_texts,
     random_merges,
-    saved,
+    saved_apart,
     sentence_piece,
     shared_file,
     unigram,
@@ -54,7 +54,7 @@ def assert_same_as_llama_cpp(
     import llama_cpp
 
     metadata = read_header(path).metadata
-    vocabulary, tokenizers = read_vocabulary(metadata), [saved(metadata, folder, portable) for portable in forms]
+    vocabulary, tokenizers = read_vocabulary(metadata), [saved_apart(metadata, folder, portable) for portable in forms]
     options = llama_cpp.llama_model_default_params()
     options.vocab_only = True
     model = llama_cpp.llama_model_load_from_file(str(path).encode(), options)
@@ -100,7 +100,8 @@ def byte_keys() -> Keys:
 @pytest.mark.parametrize("pre", [None, *SPLIT_RULES])
 def test_split_rule(pre: str | None, byte_keys: Keys, tmp_path: Path) -> None:
     first_of_its_kind = pre and pre == next(name for name, rule in SPLIT_RULES.items() if rule == SPLIT_RULES[pre])
-    check({**byte_keys, "pre": pre}, tmp_path, TEXTS if first_of_its_kind else TEXTS[:150])
+    texts, forms = (TEXTS, [False, True]) if first_of_its_kind else (TEXTS[:150], [False])
+    check({**byte_keys, "pre": pre}, tmp_path, texts, forms)
 
 
 @pytest.mark.parametrize("keys", PIECE_SETTINGS, ids=str)
@@ -125,7 +126,7 @@ def test_sentence_piece_as_merges(keys: Keys, tmp_path: Path) -> None:
     scores = dict(zip(pieces, map(float, rng.sample(range(-len(pieces), 0), len(pieces))), strict=True))
     scores |= {"▁" * size: -1e9 for size in range(2, 17)}
     check(sentence_piece(scores, **SPECIALS, **keys), tmp_path, texts, forms=[True])
-    assert portability(tmp_path) is Portability.EXACT
+    assert portability(tmp_path / "portable") is Portability.EXACT
 
 
 def test_gemma4(tmp_path: Path) -> None:

@@ -24,6 +24,7 @@ from tests.tokenizer.helpers import (
     generated_texts,
     random_merges,
     saved,
+    saved_apart,
     sentence_piece,
     shared_file,
     unigram,
@@ -59,7 +60,7 @@ def without_openvino(monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino_genai", None)
 
 
-@pytest.mark.parametrize("name", slow_except(SHARED_NAMES, ["falcon", "phi-3"]))
+@pytest.mark.parametrize("name", slow_except(SHARED_NAMES, ["phi-3"]))
 def test_the_library_alone_gives_the_recorded_ids_of_llama_cpp_and_the_way_back(name, tmp_path):
     path = shared_file(name)
     saved(read_header(path).metadata, tmp_path, portable=True)
@@ -74,8 +75,8 @@ def test_the_library_alone_gives_the_recorded_ids_of_llama_cpp_and_the_way_back(
 
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_both_forms_agree_in_any_thread(name, tmp_path):
-    networks, portable = (saved(VOCABULARIES[name], tmp_path, portable) for portable in (False, True))
-    assert portability(tmp_path) is Portability.EXACT
+    networks, portable = (saved_apart(VOCABULARIES[name], tmp_path, portable) for portable in (False, True))
+    assert portability(tmp_path / "portable") is Portability.EXACT
     texts = [f"x{text}x".replace("▁", "").replace("<", "") for text in TEXTS] if name == "unigram" else TEXTS
     expected = list(map(networks.encode, texts))
     with ThreadPoolExecutor(4) as pool:

@@ -30,7 +30,7 @@ def split_layers(graph: Graph, size_of: Callable[[Weight], int], limit: int, lar
     runs: list[list[Op]] = [[]]
     held: set[Weight] = set()
     for stage in _stages(graph):
-        weights = _weights(stage)
+        weights = {weight for node in stage if (weight := weight_of(node))}
         if (size := sum(map(size_of, weights))) > largest_layer:
             largest = max(sorted(weights, key=lambda weight: weight.name), key=size_of)
             raise UnsupportedModelError(
@@ -47,48 +47,51 @@ def split_layers(graph: Graph, size_of: Callable[[Weight], int], limit: int, lar
 
 
 def _stages(graph: Graph) -> list[list[Op]]:
-    """The ops that have operands, in runs that stay together: each table's lookup, each layer, and what follows."""
-    lookups = [node for node in graph.nodes if _is_first_lookup(node)]
-    ends = {*lookups, *graph.layers}
+    """The ops in runs that stay together: each large table's lookup, each layer, and what follows.
+
+    Inputs, constants and what comes of them and of small tables alone are in every run that needs them.
+    Qualcomm's compiler crashes on a part that hands its rotary tables on.
+    """
+    repeated: set[Op] = set()
+    for node in graph.nodes:
+        is_small = not (weight := weight_of(node)) or weight.auxiliary or not node.operands
+        if is_small and repeated.issuperset(node.operands.values()):
+            repeated.add(node)
+    repeated -= set(graph.outputs.values())
+
+    def with_repeated(node: Op) -> list[Op]:
+        return [
+            *(each for operand in node.operands.values() if operand in repeated for each in with_repeated(operand)),
+            node,
+        ]
+
+    # A lookup by chosen experts belongs to its layer.
+    lookups = [node for node in graph.nodes if isinstance(node, ops.Embedding) and node.ids in repeated]
+    ends = [node for node in (*lookups, *graph.layers) if node not in repeated]
     stages: list[list[Op]] = [[]]
-    for node in Graph(graph.outputs, layers=(*lookups, *graph.layers)).nodes:
-        if node.operands:
-            stages[-1].append(node)
+    for node in Graph(graph.outputs, layers=tuple(ends)).nodes:
+        if node not in repeated:
+            stages[-1] += with_repeated(node)
         if node in ends:
             stages.append([])
     return stages
 
 
-def _is_first_lookup(node: Op) -> bool:
-    """A lookup by chosen experts belongs to its layer."""
-    return isinstance(node, ops.Embedding) and isinstance(node.ids, ops.Input)
-
-
-def _weights(stage: Sequence[Op]) -> set[Weight]:
-    leaves = [operand for node in stage for operand in node.operands.values() if not operand.operands]
-    return {weight for node in (*stage, *leaves) if (weight := weight_of(node))}
-
-
 def _connected(graph: Graph, runs: Sequence[Sequence[Op]]) -> list[Graph]:
-    """Inputs and constants are repeated wherever they are needed. Any other value is handed on."""
-    home = {node: index for index, run in enumerate(runs) for node in run}
+    """A value that a run needs, and does not compute, is handed on from an earlier one."""
     outputs = dict(graph.outputs)
     names = {node: name for name, node in outputs.items()}
     copies: list[dict[Op, Op]] = []
-    for index, run in enumerate(runs):
+    for run in runs:
         copy: dict[Op, Op] = {}
-        for node in run:
+        for node in dict.fromkeys(run):
             for operand in node.operands.values():
-                if operand in copy:
-                    continue
-                if home.get(operand, index) == index:
-                    copy[operand] = operand
-                else:
+                if operand not in copy:
                     name = names.setdefault(operand, f"between.{len(names) - len(graph.outputs)}")
                     outputs[name], copy[operand] = operand, ops.Input(name, operand.type)
             copy[node] = node.with_operands(copy.__getitem__)
         copies.append(copy)
     return [
-        Graph({name: copy[node] for name, node in outputs.items() if home[node] == index})
-        for index, copy in enumerate(copies)
+        Graph({name: copy[node] for name, node in outputs.items() if node in computed})
+        for copy, computed in zip(copies, map(set, runs), strict=True)
     ]

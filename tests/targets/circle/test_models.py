@@ -65,7 +65,7 @@ def test_quantised_models_match_llama_cpp_as_far_as_rounded_activations_can(comp
 
 
 @pytest.mark.parametrize(
-    ("name", "share"), [("gemma4", 0.3), slow("mixed", 0.85), slow("lora-llama", 0.3), slow("nemotron_h_moe", 0.4)]
+    ("name", "share"), [("gemma4", 0.3), slow("mixed", 0.85), slow("lora-llama", 0.3), slow("nemotron_h_moe", 0.5)]
 )
 def test_a_model_in_several_files_gives_the_same_logits(compiled, monkeypatch, name, share):
     whole = compiled(name)

@@ -118,8 +118,12 @@ def _top_k(net: Builder, op: ops.TopK) -> str:
 
 
 def _leading(net: Builder, op: Leading) -> str:
-    count = net.op("Shape", net.reshape(net[op.counted], [-1]))
-    return net.op("Slice", net[op.x], net.ints(*[0] * op.rank), net.op("Concat", *[count] * op.rank, axis=0))
+    """It has one more axis while it is cut, because ATC slices no vector."""
+    ends = net.op("Concat", *[net.op("Shape", net.reshape(net[op.counted], [-1]))] * op.rank, axis=0)
+    starts, axes = net.ints(*[0] * op.rank), net.ints(*range(1, op.rank + 1))
+    return net.op(
+        "Squeeze", net.op("Slice", net.op("Unsqueeze", net[op.x], net.ints(0)), starts, ends, axes), net.ints(0)
+    )
 
 
 def _rms_norm(net: Builder, op: ops.RmsNorm) -> str:

@@ -31,6 +31,9 @@ for tensor in onnx.load(flags.model, load_external_data=False).graph.initializer
 model = onnx.load(flags.model)
 assert 11 <= model.opset_import[0].version <= 16, "Clip and ReduceMean are listed only for these"
 assert {node.op_type for node in model.graph.node} <= set(LISTED.split())
+inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+vectors = {value.name for value in inferred if len(value.type.tensor_type.shape.dim) == 1}
+assert not vectors & {node.input[0] for node in model.graph.node if node.op_type == "Slice"}, "it slices no vector"
 shapes = {name: json.loads(f"[{shape}]") for name, shape in (item.split(":") for item in flags.input_shape.split(";"))}
 assert list(shapes) == [value.name for value in model.graph.input]
 assert all(len(shape) <= 4 for shape in shapes.values()), "the format ND has at most four axes"

@@ -31,9 +31,9 @@ from ggmlc.tokenizer.saving import save_tokenizer
 
 _CHECKED = "Every tensor and key of the file was accounted for, and every weight that was written is finite."
 _NOT_CHECKED = "Its results were not compared with the file's: `ggmlc verify` does that."
-_APPROXIMATE_TOKENIZER = (
-    "A tokenizer.json cannot quite describe this vocabulary, which has tokens of equal score or characters that are no "
-    "tokens. Where OpenVINO is not installed, some texts will get other ids than in llama.cpp."
+_NO_TOKENIZER_JSON = (
+    "A tokenizer.json cannot describe this vocabulary, which has tokens of equal score or characters that are no "
+    "tokens. The artefact therefore runs only where OpenVINO is installed."
 )
 
 
@@ -97,8 +97,8 @@ def build(
         manifest.save(folder)
     notes = list(verdict.notes) if verdict else []
     notes += filter(None, [*source.notes, planner.source_note(), planner.speed_note()])
-    if portability(output) is Portability.APPROXIMATE:
-        notes.append(_APPROXIMATE_TOKENIZER)
+    if portability(output) is Portability.IMPOSSIBLE:
+        notes.append(_NO_TOKENIZER_JSON)
     if (options.prompt_limit or 0) > source.limits.context:
         notes.append(f"The context limits a prompt to {source.limits.context:,} tokens. For more, raise --context too.")
     return Artifact(output, manifest, (*written.notes, *notes))

@@ -7,7 +7,7 @@ from threading import Lock
 from typing import Protocol
 
 from ggmlc.support.errors import DamagedArtifactError, last_line, quoted
-from ggmlc.support.extras import has_openvino, require_openvino
+from ggmlc.support.extras import require_openvino
 from ggmlc.tokenizer.files import TOKENIZER_JSON, Portability, portability
 from ggmlc.tokenizer.openvino.detokenizer_network import read_token_texts
 
@@ -28,9 +28,10 @@ class Engine(Protocol):
 
 def engine_for(folder: Path) -> Engine:
     kind = portability(folder)
-    if kind is Portability.EXACT or (kind is Portability.APPROXIMATE and not has_openvino()):
+    if kind is Portability.EXACT:
         return _PortableEngine(folder)
-    require_openvino("This artefact's tokenizer", "Compile its GGUF file anew, which gives it one that does not")
+    otherwise = "Choose another model" if kind is Portability.IMPOSSIBLE else "Compile its GGUF file anew"
+    require_openvino("This artefact's tokenizer", otherwise)
     return _GenaiEngine(folder)
 
 

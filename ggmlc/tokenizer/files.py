@@ -12,7 +12,7 @@ PORTABILITY_KEY = "ggmlc_tokenizer_json"
 class Portability(StrEnum):
     NONE = auto()  # a tokenizer.json that a user has put in the folder does not count
     EXACT = auto()
-    APPROXIMATE = auto()
+    IMPOSSIBLE = auto()  # the format would give other ids for this vocabulary, so there is no such file
 
 
 def portability(folder: Path) -> Portability:

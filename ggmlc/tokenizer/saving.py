@@ -36,5 +36,7 @@ def save_tokenizer(vocabulary: Vocabulary, folder: Path, context: int | None = N
 
 def _save_json(vocabulary: Vocabulary, folder: Path) -> Portability:
     document = tokenizer_json(vocabulary)
+    if not document.exact:
+        return Portability.IMPOSSIBLE
     (folder / TOKENIZER_JSON).write_bytes(document.data)
-    return Portability.EXACT if document.exact else Portability.APPROXIMATE
+    return Portability.EXACT

@@ -108,12 +108,14 @@ def test_tokens_that_no_text_can_spell_are_harmless(tmp_path):
 
 
 @pytest.mark.parametrize("scores", [{"a": 0, "b": 0, "c": 0, "bc": 1, "ab": 1}, {"c": 0, "ab": 1}], ids=["tie", "gap"])
-def test_what_the_format_cannot_say_is_left_to_openvino_where_that_is(scores, tmp_path, monkeypatch):
+def test_what_the_format_cannot_say_needs_openvino(scores, tmp_path, monkeypatch):
     keys = sentence_piece(scores, add_space_prefix=False)
     assert tokens_of("abc", keys, tmp_path) == ["<s>", "ab", "c"]
-    assert portability(tmp_path) is Portability.APPROXIMATE
+    assert portability(tmp_path) is Portability.IMPOSSIBLE
+    assert not (tmp_path / "tokenizer.json").exists()
     monkeypatch.setitem(sys.modules, "openvino_genai", None)
-    assert (tokenizer := Tokenizer(tmp_path)).decode(tokenizer.encode("abc")) == "abc"
+    with pytest.raises(GgmlcError, match=r"tokenizer needs OpenVINO.*another model"):
+        Tokenizer(tmp_path).encode("abc")
 
 
 def test_what_the_format_cannot_hold_is_refused(tmp_path):

@@ -38,7 +38,7 @@ def _tensor_type(name, layer, layers, quantisation, tied):
     return Type.Q6_K if output or (favoured and name.startswith(("attn_v", "ffn_down"))) else Type.Q4_K
 
 
-def _vocabulary(size):
+def byte_pairs(size):
     """Every byte, then words that merges build a letter at a time."""
     tokens, merges = list(gguf.vocab.bytes_to_unicode().values()), []
     letters = "Ġetaoinsrh"
@@ -106,7 +106,7 @@ def model(shape, quantisation, vocabulary=49152, used_experts=4):
     if experts:
         writer.add_expert_count(experts)
         writer.add_expert_used_count(used_experts)
-    tokens, merges = _vocabulary(vocabulary)
+    tokens, merges = byte_pairs(vocabulary)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)

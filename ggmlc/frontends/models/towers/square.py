@@ -21,7 +21,6 @@ from ggmlc.ir.vision import FEATURES, PIXELS, TOWER
 from ggmlc.support.errors import UnsupportedModelError
 
 _MOST_TOKENS = 4096
-_SWAP = (0, 2, 1)
 
 
 def gemma3(tracer: TowerTracer) -> Tower:
@@ -54,7 +53,8 @@ def llava(tracer: TowerTracer) -> Tower:
         x = ops.Concat((x, scope.constant("class_embd", 1, 1, x.width)), 1)
     x, layers = _encoded(tracer, x, count)
     if has_class:
-        x = ops.Transpose(ops.Slice(ops.Transpose(x, _SWAP), 1, x.size(1)), _SWAP)
+        flat = ops.Reshape(x, 1, (-1,))
+        x = ops.Reshape(ops.Slice(flat, x.width, flat.width), 1, (-1, x.width))
     return _tower(tracer, perceptron(scope, "mm.0", "mm.2", x), layers, "llava", ("", "<image>", "\n"), 1, crops=True)
 
 

@@ -112,6 +112,13 @@ def npu_chunks():
         print_row(chunk, *(f"{each.short_prompt_ms:,.0f}, {each.prompt_ms:,.0f}" for each in estimates))
 
 
+def npu_experts():
+    """Each row has the same weights for a token. They are int4, which the compiler's OpenVINO routes."""
+    print_header("Model", "Weights", *(f"{platform}: token, prompt" for platform in CHOSEN))
+    for shape, label in [("MoE", "4 of 64 experts"), ("MoE-4", "4 of 4 experts"), ("MoE-dense", "dense, as wide as 4")]:
+        print_speeds(label, builds(model(shape, "Q4_0", 512), weights="int4", calibration="none", **LIMITS))
+
+
 def npu_costs():
     """The table of ggmlc/targets/npu/costs.py, from a model of one layer with a tiny vocabulary."""
     width, _, heads, cached_heads, hidden, *_ = SHAPES["layer"]
@@ -134,4 +141,4 @@ def npu_costs():
         print(f'"{form}": {tuple(rates)},', flush=True)
 
 
-BENCHMARKS = [npu, npu_sizes, npu_chunks, npu_costs]
+BENCHMARKS = [npu, npu_sizes, npu_chunks, npu_experts, npu_costs]

@@ -166,8 +166,8 @@ class Rows:
 @cache
 def _floats_kernel(form: Form, step: int) -> Kernel:
     def dequantise(codes: Lanes, scale: Lanes, *offsets: Lanes) -> list[Lanes]:
-        numbers = form.code.numbers(codes)
-        values = (numbers if form.code is Element.E2M1 else numbers.astype(np.float32)) * form.scale.numbers(scale)
+        numbers, is_float = form.code.numbers(codes), form.code in (Element.E2M1, Element.F16)
+        values = (numbers if is_float else numbers.astype(np.float32)) * form.scale.numbers(scale)
         return [sum(map(from_half, offsets), values)]
 
     return Kernel(dequantise, form.code.size(step), *(form.element(part).size(1) for part in form.parts[1:]))

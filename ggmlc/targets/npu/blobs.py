@@ -17,6 +17,7 @@ from ggmlc.artifact.folder import Artifact
 from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.npu.machine import Machine
 from ggmlc.targets.npu.pipeline import read_properties, text_length
+from ggmlc.targets.npu.routing import MOST_UNROUTED
 from ggmlc.targets.openvino.caches import user_cache
 from ggmlc.targets.openvino.writer import language_name, weights_name, xml_name
 
@@ -32,6 +33,7 @@ class Blob(Struct, frozen=True):
 class Details(Struct, frozen=True, omit_defaults=True):
     blobs: dict[Annotated[str, Meta(pattern=r"\A\w{1,20}\Z")], Blob] = {}  # by platform, which also names a file
     unfit_for_platform: str | None = None
+    grouped_expert_weights: int = 0  # how many lie in mixtures that only a later OpenVINO than 2026.4 routes
 
 
 def other_blob_file(platform: str) -> str:
@@ -59,11 +61,16 @@ def own_blob(artifact: Artifact, platform: str, machine: Machine) -> Path | None
     return artifact.file(blob.file) if blob and is_fresh(blob, artifact.manifest.files, machine) else None
 
 
-def require_fit(details: Details, platform: str) -> None:
+def require_fit(details: Details, platform: str, machine: Machine) -> None:
     if details.unfit_for_platform == platform:
         raise GgmlcError(
             f"The artefact's tied embedding has 4-bit codes, which the NPU {platform} cannot look up.",
             f"Compile its GGUF file again, with --platform {platform} or without --platform.",
+        )
+    if details.grouped_expert_weights > MOST_UNROUTED and machine.openvino.startswith("2026.4"):
+        raise GgmlcError(
+            "OpenVINO 2026.4 would run every expert for every token, because their rows have several scales each.",
+            "Compile the GGUF file with --weights int8 or int4 and without --group-size, or for cpu or gpu.",
         )
 
 
@@ -81,7 +88,7 @@ class CachedBlob:
         return next((blob for blob in self.folder.glob("*.blob") if blob.stem == Checksum.of_file(blob).xxh3), None)
 
     def build(self) -> Path:
-        require_fit(self._artifact.details(Details), self._platform)
+        require_fit(self._artifact.details(Details), self._platform, self._machine)
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder) as work:
             blob = Path(work) / BLOB_FILE

@@ -39,7 +39,7 @@ def build_blobs(
 ) -> Written:
     """Build the blobs that are missing or stale, and keep those of other platforms. The first is `BLOB_FILE`."""
     for platform in platforms:
-        require_fit(details, platform)
+        require_fit(details, platform, machine.survey())
     blobs = {platform: _renamed(blob, other_blob_file(platform), folder) for platform, blob in details.blobs.items()}
     notes = []
     for platform in platforms:

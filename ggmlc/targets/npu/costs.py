@@ -3,8 +3,11 @@
 `python -m benchmarks npu_costs` prints it, from models of one layer.
 """
 
+from collections.abc import Iterator
+
 from ggmlc.ir import ops
-from ggmlc.ir.graph import Graph, weight_of
+from ggmlc.ir.graph import Graph
+from ggmlc.targets.npu.mixtures import Mixture
 from ggmlc.weights.form import Element
 from ggmlc.weights.weight import Weight
 
@@ -32,16 +35,24 @@ def product_ms(weight: Weight, platform: str) -> float:
 
 
 def token_ms(graph: Graph, slots: int, platform: str) -> float:
-    """For a graph whose layouts are chosen. Every expert of a mixture counts, since every expert runs."""
-    products = (weight_of(node) for node in graph.nodes if isinstance(node, ops.Linear | ops.ExpertLinear))
+    """For a graph whose layouts are chosen. Every expert counts, except in a `Mixture`."""
     widths = sum(node.size(1) * node.width for node in graph.nodes if isinstance(node, ops.Attention))
     attention = _ATTENTION[PLATFORMS.index(platform)] * widths * slots / 1e9
-    return attention + sum(product_ms(weight, platform) for weight in products if weight)
+    return attention + sum(share * product_ms(weight, platform) for weight, share in _products(graph))
+
+
+def _products(graph: Graph) -> Iterator[tuple[Weight, float]]:
+    """Each matrix, and how much of it a token is multiplied by."""
+    for node in graph.nodes:
+        if isinstance(node, ops.Linear | ops.ExpertLinear):
+            yield node.weight, 1
+        elif isinstance(node, Mixture):
+            yield from ((stack.weight, node.chosen.width / node.experts) for stack in node.stacks)
 
 
 def _nearest_form(weight: Weight) -> str:
     form = weight.form
-    if not form.group:
+    if not form.group or form.code is Element.F16:
         return "f16"  # the pipeline rounds other floats to it
     if form.group == weight.columns:
         return f"{form.code.label}/row"

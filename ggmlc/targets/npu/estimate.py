@@ -20,6 +20,11 @@ _RECORD_SIZE = struct.Struct("<Q")
 # After the index of its device, a record says whether it holds a program. Then comes the size of that program, or the
 # index of the record that holds it.
 _HOLDS_PROGRAM, _PROGRAM_START, _CALLEE = 8, 17, struct.Struct("<10xQ")
+_PROGRAM_SIZE = struct.Struct("<9xQ")
+# After the program: whether it is that of experts; their count, how many a token chooses, and the tokens of a step.
+_EXPERTS = struct.Struct("<83x?Q8xQQ")
+# For prefill, a program for one expert follows for each of some counts of tokens: that count, a flag and its size.
+_FOR_ONE_EXPERT = re.compile(rb"(?s)(..)\0{6}\x01.{8}(?=\x7fELF)")
 
 _SECTION_TABLE = struct.Struct("<40xQ12xH")  # in an ELF header: its offset, and its count of entries
 _SECTION = struct.Struct("<4xI16xQ32x")  # its type and offset
@@ -47,12 +52,12 @@ def read_estimate(blob: Path, prompt_tokens: int, chunk: int) -> Estimate | None
     """None if the blob holds no estimate: a driver's compiler may leave it out, or lay its programs out otherwise."""
     try:
         with blob.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            called = [program for records in _stages(data) for program in _called(records)]
-    except struct.error, LookupError, ValueError, OverflowError:
+            called = sum(map(_called, _stages(data)), Counter[_Program]())
+    except struct.error, LookupError, ValueError, ArithmeticError:
         return None
     # The pipeline builds the decode stage for several lengths of the KV cache. The longest is the slowest.
     longest = max((program.slots for program in called), default=0)
-    calls = Counter(program for program in called if program.slots in (0, longest))
+    calls = {program: count for program, count in called.items() if program.slots in (0, longest)}
     prefill, decode, head = (
         sum(count * program.milliseconds for program, count in calls.items() if program.stage == stage)
         for stage in ("prefill", "decode", "head")
@@ -86,9 +91,26 @@ def _stages(data: mmap.mmap) -> Iterator[list[bytes]]:
         yield records
 
 
-def _called(records: list[bytes]) -> list[_Program]:
-    programs = {i: _program(record[_PROGRAM_START:]) for i, record in enumerate(records) if record[_HOLDS_PROGRAM]}
-    return [programs.get(i) or programs[_CALLEE.unpack_from(record)[0]] for i, record in enumerate(records)]
+def _called(records: list[bytes]) -> Counter[_Program]:
+    steps = {i: _calls_of_step(record) for i, record in enumerate(records) if record[_HOLDS_PROGRAM]}
+    callees = (i if i in steps else _CALLEE.unpack_from(record)[0] for i, record in enumerate(records))
+    return sum((steps[callee] for callee in callees), Counter())
+
+
+def _calls_of_step(record: bytes) -> Counter[_Program]:
+    """One call, except for experts in prefill. The host calls each with its own tokens, here an equal share of them."""
+    end = _PROGRAM_START + _PROGRAM_SIZE.unpack_from(record)[0]
+    routed, experts, chosen, tokens = _EXPERTS.unpack_from(record, end)
+    if not routed or tokens == 1:
+        return Counter([_program(record[_PROGRAM_START:])])
+    starts = {int.from_bytes(found[1], "little"): found.end() for found in _FOR_ONE_EXPERT.finditer(record, end)}
+    whole, rest = divmod(math.ceil(tokens * chosen / experts), max(starts))
+    sizes = Counter({max(starts): whole}) + Counter({min(size for size in starts if size >= rest): int(rest > 0)})
+    calls = Counter[_Program]()
+    for size, count in sizes.items():
+        program = _program(record[starts[size] :])
+        calls[program._replace(name=f"{program.name}_{size}")] = count * min(experts, tokens * chosen)
+    return calls
 
 
 def _program(elf: bytes) -> _Program:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ggmlc.formats.openvino_ir import Port
 from ggmlc.ir import ops
-from ggmlc.targets.npu import isolation
+from ggmlc.targets.npu import isolation, mixtures
 from ggmlc.targets.npu.weights import PairedCodes
 from ggmlc.targets.openvino import attention, lowerings
 from ggmlc.targets.openvino.builder import Builder
@@ -16,14 +16,10 @@ from ggmlc.weights.form import Part
 TABLE: OpTable[Builder] = OpTable("npu")
 
 
-def _product(net: Builder, left: Port, right: Port, transposed: bool = False) -> Port:
-    return net.op("MatMul", 1, left, right, transpose_a=False, transpose_b=transposed)
-
-
 def _turned_by_matrix(net: Builder, x: Port, span: int) -> Port:
     """Slower than the usual slices, on which Intel's compiler fails for the NPU 3720 when there are two heads."""
     swap = np.eye(span, k=span // 2) - np.eye(span, k=-span // 2)
-    return _product(net, x, net.constant(swap, np.float32))
+    return net.product(x, net.constant(swap, np.float32), transposed=False)
 
 
 def _embedding_from_bytes(net: Builder, op: ops.Embedding) -> Port:
@@ -55,10 +51,10 @@ def _capped_attention(net: Builder, op: ops.Attention) -> Port:
     """Uses at most four axes, as the NPU 3720 needs. Scaling the queries first keeps the scores within float16."""
     assert op.soft_cap
     queries = net.binary("Multiply", net[op.queries], net.floats(op.scale / op.soft_cap))
-    scores = _product(net, queries, attention.for_each_query_head(net, op, op.keys), transposed=True)
+    scores = net.product(queries, attention.for_each_query_head(net, op, op.keys))
     capped = net.binary("Multiply", net.op("Tanh", 1, scores), net.floats(op.soft_cap))
     shares = net.op("Softmax", 8, net.binary("Add", capped, net[op.mask]), axis="-1")
-    return _product(net, shares, attention.for_each_query_head(net, op, op.values))
+    return net.product(shares, attention.for_each_query_head(net, op, op.values), transposed=False)
 
 
 _PAIRED: Condition[ops.Embedding] = Condition("4-bit codes", lambda op: isinstance(op.weight, PairedCodes))
@@ -73,6 +69,9 @@ TABLE.native(ops.Attention, "ScaledDotProductAttention", Condition("no soft cap"
 TABLE.native(ops.Attention, "MatMul, Tanh, Softmax", NO_SINKS)(_capped_attention)
 TABLE.native(isolation.OwnSlots, "CumSum, Multiply")(isolation.lower_own_slots)
 TABLE.native(isolation.Continues, "Greater")(isolation.lower_continues)
-TABLE.removed([ops.ExpertLinear], "MatMul by every expert")
+TABLE.native(ops.TopK, "TopK")(mixtures.lower_top_k)
+TABLE.native(mixtures.GatedMixture, "Tile, MatMul (routed by NPUW)")(mixtures.lower_gated)
+TABLE.native(mixtures.ClampedMixture, "Tile, MatMul (routed by NPUW)")(mixtures.lower_clamped)
+TABLE.removed([ops.ExpertLinear], "MatMul by the chosen experts, or by all")
 TABLE.removed([ops.RotaryTable, ops.QueryTemperature], "Gather from a table")
 TABLE.entries = lowerings.TABLE.entries | TABLE.entries

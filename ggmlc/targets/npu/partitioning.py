@@ -10,7 +10,7 @@ from ggmlc.passes.weights import WEIGHTED
 from ggmlc.weights.views import Dense
 
 DEFAULT_REPEATS = 5  # NPUW compiles a run of ops once if it finds this many alike
-_FEWEST_LAYERS = 8  # with fewer it partitions the graph anywhere, and often breaks it
+FEWEST_LAYERS = 8  # with fewer it partitions the graph anywhere, and often breaks it
 
 
 def unshare_gains(graph: Graph) -> Graph:
@@ -31,7 +31,7 @@ def unshare_gains(graph: Graph) -> Graph:
 
 def can_be_partitioned(graph: Graph) -> bool:
     """Partitioning separates a recurrent layer's loop from its length, and loses activations that skip a layer."""
-    return len(graph.layers) >= _FEWEST_LAYERS and not graph.is_recurrent and not _has_skipping_activations(graph)
+    return len(graph.layers) >= FEWEST_LAYERS and not graph.is_recurrent and not has_skipping_activations(graph)
 
 
 def least_repeats(graph: Graph) -> int:
@@ -48,7 +48,7 @@ def least_repeats(graph: Graph) -> int:
     return max(DEFAULT_REPEATS, min(len(layers) // 3 + 1, min(common) - 1)) if len(common) > 1 else DEFAULT_REPEATS
 
 
-def _has_skipping_activations(graph: Graph) -> bool:
+def has_skipping_activations(graph: Graph) -> bool:
     """Whether a layer reads an earlier one's activations other than through the residual stream."""
     activations, stream = set[Op](), set(graph.layers)
     for node, layer in graph.layer_of.items():

@@ -40,6 +40,8 @@ _FASTER = {
     # under which a crafted prompt can stand in for another request's.
     CONTINUOUS_PREFILL: "YES",
 }
+# With a device present, the pipeline might choose otherwise for decoding.
+_ROUTED = {"NPUW_LLM_PREFILL_MOE_HINT": "HOST_ROUTED", "NPUW_LLM_GENERATE_MOE_HINT": "HOST_ROUTED"}
 _NO_HOST_GATHER = {"NPUW_HOST_GATHER": "NO"}
 # For the CPU in the NPU's place, where looking embeddings up on the host crashes.
 ON_CPU = {"NPUW_DEVICES": "CPU", **_NO_HOST_GATHER}
@@ -73,9 +75,12 @@ def capacity(limits: Limits) -> int:
     return sum(_lengths(limits))
 
 
-def properties_for(graph: Graph, limits: Limits) -> Properties:
+def properties_for(graph: Graph, limits: Limits, routed: bool) -> Properties:
+    """A graph whose experts are `routed` is cut at each of its mixtures, which no recurrent layer's loop spans."""
     if not graph.states:
         return WHOLE_TEXTS
+    if routed:
+        return _required_properties(limits) | _FASTER | _ROUTED
     partitioning = {_REPEATS: str(least_repeats(graph))} if can_be_partitioned(graph) else UNCUT
     return _required_properties(limits) | _FASTER | partitioning
 
@@ -88,7 +93,8 @@ def for_genai(properties: Properties) -> dict[str, str | int]:
 def alternatives(properties: Properties) -> list[Properties]:
     """The properties, then slower ones to fall back on, because Intel's compiler fails on some shapes."""
     found: list[Properties] = [properties]
-    for change in (_WHOLE_ATTENTION, UNCUT, _WHOLE_ATTENTION | UNCUT) if generates(properties) else ():
+    uncut = [] if _ROUTED.items() <= properties.items() else [UNCUT, _WHOLE_ATTENTION | UNCUT]  # every expert would run
+    for change in [_WHOLE_ATTENTION, *uncut] if generates(properties) else []:
         if (changed := {**properties, **change}) not in found:
             found.append(changed)
     return found
@@ -111,7 +117,7 @@ def read_properties(artifact: Artifact) -> Properties:
     except (ValueError, msgspec.DecodeError) as error:
         raise DamagedArtifactError(f"{CONFIG_FILE} is damaged: {quoted(str(error), 200)}.") from None
     required = _required_properties(artifact.manifest.limits)
-    allowed = required.items() | (_FASTER | UNCUT | _WHOLE_ATTENTION | _NO_HOST_GATHER).items()
+    allowed = required.items() | (_FASTER | _ROUTED | UNCUT | _WHOLE_ATTENTION | _NO_HOST_GATHER).items()
     allowed |= {(_REPEATS, str(count)) for count in range(DEFAULT_REPEATS, artifact.manifest.model.layers)}
     if foreign := sorted(properties.items() - allowed):
         name, value = map(quoted, foreign[0])

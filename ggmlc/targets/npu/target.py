@@ -9,7 +9,6 @@ from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
 from ggmlc.artifact.options import Options
-from ggmlc.ir import ops
 from ggmlc.ir.program import Program
 from ggmlc.passes import Pass
 from ggmlc.passes.experts import run_all_experts
@@ -25,11 +24,13 @@ from ggmlc.targets.npu.blobs import (
     BLOB_FILE,
     Details,
     model_files,
+    require_fit,
 )
 from ggmlc.targets.npu.building import blob_estimate, build_blobs
 from ggmlc.targets.npu.isolation import forget_last_request
 from ggmlc.targets.npu.lowerings import TABLE
 from ggmlc.targets.npu.partitioning import unshare_gains
+from ggmlc.targets.npu.routing import Routing, grouped_weights, route_experts
 from ggmlc.targets.npu.weights import NO_4_BIT_LOOKUP, four_bit_lookups, look_up_bytes, npu_layouts
 from ggmlc.targets.openvino.head import hide_summed_head, scale_before_head
 from ggmlc.targets.openvino.paging import forbid_paging
@@ -40,7 +41,10 @@ from ggmlc.targets.openvino.writer import Networks, stateful_interface, xml_name
 from ggmlc.targets.session import Session
 from ggmlc.weights.weight import Weight
 
-_ALL_EXPERTS = "On the NPU every expert runs for every token. The cpu and gpu targets run only the chosen ones."
+_GROUPED_EXPERTS = (
+    "Only the chosen experts run from OpenVINO 2026.5 on. For 2026.4, which ggmlc has on Windows with Python 3.14, "
+    "they need a scale for each row, as --weights int8 and int4 give them."
+)
 _WHERE_TO_GET = (
     "It comes with the NPU's driver. On Windows with Python 3.14, it also comes with ggmlc and needs no NPU."
 )
@@ -71,7 +75,8 @@ class NpuTarget(Target):
 
     def token_ms(self, program: Program, options: Options, limits: Limits) -> dict[str, float]:
         platforms = _named_platforms(options) or costs.PLATFORMS if program.main.states else ()
-        return {platform: costs.token_ms(program.main, pipeline.capacity(limits), platform) for platform in platforms}
+        routed = Routing(program.main, limits.prefill_chunk).applied()
+        return {platform: costs.token_ms(routed, pipeline.capacity(limits), platform) for platform in platforms}
 
     def passes(self, options: Options, limits: Limits) -> Sequence[Pass]:
         # GenAI lets a text fill NPUW's whole KV cache, so the tables go that far.
@@ -79,6 +84,7 @@ class NpuTarget(Target):
         return [
             scale_before_head,
             partial(merge_projections, widest=_WIDEST_MERGE),
+            partial(route_experts, chunk=limits.prefill_chunk),
             split_offsets,
             partial(look_up_bytes, host_gathers=True),
             run_all_experts,
@@ -126,17 +132,25 @@ class _Plan(Plan):
 
     def write(self, folder: Path, progress: Progress) -> Written:
         job, xml = self._job, xml_name(self._name)
-        files = self._networks.write(folder, progress) | {xml: Checksum.of_file(folder / xml)}
+        routing = Routing(job.traced.main, job.limits.prefill_chunk)
         details = Details(
-            unfit_for_platform=NO_4_BIT_LOOKUP if four_bit_lookups(self._graph, host_gathers=True) else None
+            unfit_for_platform=NO_4_BIT_LOOKUP if four_bit_lookups(self._graph, host_gathers=True) else None,
+            grouped_expert_weights=grouped_weights(self._graph),
         )
+        for platform in (platforms := _platforms(job.options)):
+            require_fit(details, platform, machine.survey())
+        files = self._networks.write(folder, progress) | {xml: Checksum.of_file(folder / xml)}
         if not job.legal.main.states:
             save_pooled_server_graph(folder, "NPU", job.legal.task)
-        properties = pipeline.properties_for(job.traced.main, job.limits)
-        written = build_blobs(folder, files, details, properties, _platforms(job.options), job.limits, progress)
+        properties = pipeline.properties_for(job.traced.main, job.limits, routed=bool(routing.layers))
+        written = build_blobs(folder, files, details, properties, platforms, job.limits, progress)
         notes = [*(written.notes or [_no_blob_note()])]
-        if any(isinstance(node, ops.ExpertLinear) for node in job.traced.nodes):
-            notes.append(_ALL_EXPERTS)
+        if obstacle := routing.obstacle:
+            where = "In some layers" if routing.layers else "On the NPU"
+            remedy = f" To avoid that, give {obstacle.option}." if obstacle.option else ""
+            notes.append(f"{where} every expert runs for every token, because {obstacle}.{remedy}")
+        if details.grouped_expert_weights:
+            notes.append(_GROUPED_EXPERTS)
         return replace(written, notes=notes)
 
 

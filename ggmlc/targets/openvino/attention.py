@@ -13,9 +13,7 @@ def rotary_table(net: Builder, op: ops.RotaryTable) -> Port:
         positions = net.convert(net.unsqueeze(net[op.positions], 1), "f32")
         frequencies = net.constant([[[frequency] for frequency in op.frequencies]], "f4")
         batch_shape = net.concat(0, net.length(net[op.positions], [0]), net.ints([1]), net.ints([1]))
-        products = net.op(
-            "MatMul", 1, net.broadcast(frequencies, batch_shape), positions, transpose_a=False, transpose_b=False
-        )
+        products = net.product(net.broadcast(frequencies, batch_shape), positions, transposed=False)
         half = net.transpose(products, [0, 2, 1])
         return net.concat(-1, half, half)
 

@@ -82,9 +82,19 @@ class Builder(Network, Lowering[Port]):
         """From floats that are 1 where attention is allowed, and 0 elsewhere."""
         return self.binary("Multiply", self.binary("Subtract", self.floats(1), allowed), self.floats(MASKED))
 
+    def product(self, left: Port, right: Port, transposed: bool = True) -> Port:
+        return self.op("MatMul", 1, left, right, transpose_a=False, transpose_b=transposed)
+
     def top_k(self, x: Port, count: Port, mode: str) -> Port:
+        """The indices."""
+        return self._top_k(x, count, mode)[1]
+
+    def top_k_values(self, x: Port, count: Port) -> Port:
+        return self._top_k(x, count, "max")[0]
+
+    def _top_k(self, x: Port, count: Port, mode: str) -> list[Port]:
         attributes = {"axis": "-1", "mode": mode, "sort": "value", "index_element_type": "i32", "stable": "true"}
-        return self.layer("TopK", "opset11", [x, count], [x.element, "i32"], attributes)[1]
+        return self.layer("TopK", "opset11", [x, count], [x.element, "i32"], attributes)
 
     def weight(self, weight: Weight, shape: Sequence[int] = ()) -> Port:
         """A weight as float32, behind the decompression that plugins recognise and do not fold."""

@@ -13,6 +13,7 @@ from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.passes.experts import run_all_experts
+from ggmlc.targets.openvino.experts import outputs_and_shares
 from ggmlc.weights.form import Rows
 from ggmlc.weights.weight import Weight
 
@@ -36,16 +37,9 @@ def merge_experts(graph: Graph) -> Graph:
         return ops.Sum(ops.Multiply(outputs, shares), 2)
 
     def rule(node: Op) -> Op:
-        match node:
-            case ops.Sum(x=ops.Multiply(left=outputs, right=shares), axis=2) if _is_of_experts(outputs):
-                return weighted_sum(outputs, shares)
-        return node
+        return weighted_sum(*found) if (found := outputs_and_shares(node)) else node
 
     return run_all_experts(graph.rewritten(rule))
-
-
-def _is_of_experts(node: Op) -> bool:
-    return isinstance(node, ops.ExpertLinear) or (isinstance(node, ops.Binary) and _is_of_experts(node.left))
 
 
 class SideBySide(Weight):

@@ -48,12 +48,8 @@ TABLE.native(ops.TopK, "TopK")(lambda net, op: net.top_k(net[op.x], net.ints(op.
 TABLE.native(ops.Embedding, "Gather")(
     lambda net, op: net.gather(net.weight(op.weight), net.convert(net[op.ids], "i32"))
 )
-TABLE.native(ops.Linear, "MatMul")(
-    lambda net, op: net.op("MatMul", 1, net[op.x], net.weight(op.weight), transpose_a=False, transpose_b=True)
-)
-TABLE.native(ops.MatMul, "MatMul")(
-    lambda net, op: net.op("MatMul", 1, net[op.left], net[op.right], transpose_a=False, transpose_b=op.transposed)
-)
+TABLE.native(ops.Linear, "MatMul")(lambda net, op: net.product(net[op.x], net.weight(op.weight)))
+TABLE.native(ops.MatMul, "MatMul")(lambda net, op: net.product(net[op.left], net[op.right], op.transposed))
 
 TABLE.native(ops.RotaryTable, "Cos, Sin")(attention.rotary_table)
 TABLE.native(ops.QueryTemperature, "Log")(attention.query_temperature)

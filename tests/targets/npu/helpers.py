@@ -10,17 +10,20 @@ import msgspec
 from ggmlc.artifact.checksums import Checksum
 from ggmlc.artifact.folder import Artifact
 from ggmlc.targets.session import Sampling
-from tests.helpers.cases import CASES
+from tests.helpers.cases import EVERY_CASE
+from tests.helpers.parts import with_experts
+from tests.helpers.tiny import Type, decoder
 from tests.helpers.tools import TOOLS
 
 WINE_PYTHON = TOOLS / "wine" / "python"
 
 
-def deepened(name, layers, *kinds):
+def deepened(case, layers, *kinds):
     """A case with its layers repeated, and in these types. The pipeline cuts a deep model up, and a shallow one not."""
-    model = CASES[name]
+    model = EVERY_CASE[case] if isinstance(case, str) else case
     period = model.keys["block_count"]
-    keys = {key: (value * layers)[:layers] if key.endswith("_pattern") else value for key, value in model.keys.items()}
+    per_layer = [key for key, value in model.keys.items() if isinstance(value, list) and "rope" not in key]
+    keys = model.keys | {key: (model.keys[key] * layers)[:layers] for key in per_layer}
     tensors = {tensor: value for tensor, value in model.tensors.items() if not tensor.startswith("blk.")}
     for layer in range(layers):
         prefix = f"blk.{layer % period}."
@@ -34,6 +37,18 @@ def deepened(name, layers, *kinds):
     deep = replace(model, keys=keys | {"block_count": layers}, tensors=tensors)
     narrow = {tensor: value for tensor, value in tensors.items() if value and value.shape[-1] % 32}
     return deep.quantized(*kinds).with_tensors(narrow, feature=False) if kinds else deep
+
+
+def many_experts(count, used=4, width=64, layers=8):
+    """A mixture that is deep enough for the pipeline to run only its chosen experts."""
+    return with_experts(decoder("llama", width=width, hidden=width, layers=layers), count, used, width)
+
+
+def deep_mixture(name):
+    """A case with at least eight layers of experts. They are float16, as on the NPU: rounding could tip a router."""
+    model = EVERY_CASE[name].with_keys({"leading_dense_block_count": None}, feature=False)
+    experts = {key: replace(each, kind=Type.F16) for key, each in model.tensors.items() if each and "_exps.w" in key}
+    return deepened(model.with_tensors(experts), {"nemotron_h_moe": 24, "qwen35moe": 12}.get(name, 8))
 
 
 def generated(model, prompt, count=6):

@@ -14,7 +14,7 @@ from ggmlc.targets.npu.estimate import read_estimate
 from tests.helpers import projectors
 from tests.helpers.cases import TYPES
 from tests.helpers.tiny import Type, decoder
-from tests.targets.npu.helpers import WINE_PYTHON, compile_under_wine, deepened
+from tests.targets.npu.helpers import WINE_PYTHON, compile_under_wine, deep_mixture, deepened, many_experts
 
 pytestmark = [
     pytest.mark.slow,
@@ -50,6 +50,27 @@ def test_smollm2_compiles_to_a_small_blob(platform, smollm2, tmp_path):
 def test_what_the_3720_needs_written_otherwise(name, tmp_path):
     deepened(name, 2, *[Type.Q4_0] * (name not in TYPES)).write(tmp_path / "model.gguf")
     built(tmp_path, "model.gguf", "-o", "out", "--platform", "meteor-lake", "--context", 128, "--prefill-chunk", 64)
+
+
+def routed_estimate(model, platform, folder):
+    options = {"weights": "int4", "calibration": "none", "context": 192, "prompt_limit": 128, "force": True}
+    ggmlc.compile(model.write(folder / "model.gguf"), "npu", folder / "out", **options)
+    built(folder, "out", "--platform", platform)
+    (estimate,) = ggmlc.inspect(folder / "out").estimates
+    # Only routed experts have programs for several counts of tokens.
+    (experts,) = (program for program in estimate.programs if re.search(r"_\d+$", program.name))
+    return estimate, experts
+
+
+def test_4_of_64_experts_cost_what_4_experts_cost(tmp_path):
+    (few, _), (many, experts) = (routed_estimate(many_experts(count, width=256), "4000", tmp_path) for count in (4, 64))
+    assert many.token_ms == pytest.approx(few.token_ms, rel=0.1)
+    assert experts.calls == 8 * 64 and experts.name.endswith("_16")  # each has 8 of the chunk's 128 tokens
+
+
+def test_experts_with_biases_are_routed_too(tmp_path):
+    _, experts = routed_estimate(deep_mixture("gpt-oss"), "3720", tmp_path)
+    assert experts.calls == 8 * 4 and experts.name.endswith("_64")
 
 
 @pytest.mark.parametrize(("kind", "tied"), [(Type.Q4_0, True), (Type.Q4_K, False)])

@@ -9,7 +9,7 @@ import ggmlc
 from ggmlc.ir.interpreter import first_feeds, interpret
 from ggmlc.support.openvino_library import ov
 from ggmlc.targets.npu.isolation import forget_last_request
-from ggmlc.targets.npu.partitioning import _has_skipping_activations
+from ggmlc.targets.npu.partitioning import has_skipping_activations
 from ggmlc.targets.npu.pipeline import ON_CPU
 from tests.helpers import cases
 from tests.helpers.graphs import after, traced
@@ -31,9 +31,9 @@ def test_a_one_token_prompt_does_not_see_the_last_request(case_file, name):
 
 
 def test_only_shared_caches_and_layer_embeddings_skip_layers(case_file, tmp_path):
-    assert [name for name in cases.ARCHITECTURES if _has_skipping_activations(traced(case_file(name)))] == ["gemma4"]
+    assert [name for name in cases.ARCHITECTURES if has_skipping_activations(traced(case_file(name)))] == ["gemma4"]
     for model in (cases.gemma4(embedded=0), cases.gemma4(shared=0)):
-        assert _has_skipping_activations(traced(model.write(tmp_path / "model.gguf")))
+        assert has_skipping_activations(traced(model.write(tmp_path / "model.gguf")))
 
 
 @pytest.mark.parametrize(("layers", "widths"), [(28, 2), (12, 1)])

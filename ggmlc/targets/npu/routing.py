@@ -11,7 +11,7 @@ from ggmlc.targets.npu.expert_forms import REQUANTISED, Unfit, as_mixture
 from ggmlc.targets.npu.mixtures import Mixture
 from ggmlc.targets.npu.partitioning import FEWEST_LAYERS, has_skipping_activations
 
-# Of the weights of experts that all run. Intel's compiler takes far longer over them than over a dense model's.
+# Of the weights of experts that all run. NPUW itself refuses to run every expert, for the time that takes to compile.
 MOST_UNROUTED = 1_500_000_000
 
 

@@ -116,7 +116,7 @@ def seen(folder, name):
 
 
 def test_a_model_that_reads_pictures(tmp_path):
-    model, mmproj = projectors.CASES[name := "gemma3"].write(tmp_path)
+    model, mmproj = projectors.CASES[name := "llava"].write(tmp_path)
     artifact = ggmlc.compile(model, "gpu", tmp_path / "out", mmproj=mmproj)
     assert max(seeing.errors(name, *on_gpu(seen, artifact.path, name))) < FLOAT16
 

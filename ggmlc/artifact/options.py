@@ -88,7 +88,11 @@ class Options(Struct, frozen=True, omit_defaults=True):
     ] = None
     platform: Annotated[
         str | None,
-        Flag(Takes.NAMES, "npu: 3720, 4000, 5010, or a name like lunar-lake. May be repeated.", finishes=True),
+        Flag(
+            Takes.NAMES,
+            "npu: one or more of 3720, 4000, 5010, lunar-lake and so on. gpu: xmx or no-xmx.",
+            finishes=True,
+        ),
     ] = None
     soc: Annotated[
         str | None, Flag(Takes.NAME, "qnn, ascend: the chip, like SM8650, X1E80100 or Ascend310P3.", finishes=True)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -221,11 +222,15 @@ def _target_report(
     context, ops = source.limits.context, _op_support(source.program, target)
     if memory is None:
         return TargetReport(target.name, context, ops, [], None, [])
-    modes, state = [], memory.recurrent_state + memory.cache_per_token * context
-    for mode in WEIGHT_MODES:
+    state = memory.recurrent_state + memory.cache_per_token * context
+
+    def report(mode: str) -> ModeReport:
         each = planner if mode == options.weights else planner.in_mode(mode)
         speeds = {platform: round(ms, 3) for platform, ms in each.token_ms.items()}
-        modes.append(ModeReport(mode, each.exact, each.plan.size, each.memory + state, speeds))
+        return ModeReport(mode, each.exact, each.plan.size, each.memory + state, speeds)
+
+    # A target may refuse one mode and take another, as the NPU does with a large mixture.
+    modes = list(filter(None, (_Attempts()(partial(report, mode)) for mode in WEIGHT_MODES)))
     return TargetReport(target.name, context, ops, _weight_support(planner), memory.weights, modes)
 
 

@@ -33,6 +33,7 @@ def machine(monkeypatch):
                 if name == "AVAILABLE_DEVICES":
                     return list(map(str, range(len(gpus))))
                 values = dict(zip(("FULL_DEVICE_NAME", "DEVICE_TYPE"), gpus[int(number or 0)], strict=True))
+                values["OPTIMIZATION_CAPABILITIES"] = ["GPU_HW_MATMUL"] * ("Arc" in values["FULL_DEVICE_NAME"])
                 return (values | {"SUPPORTED_PROPERTIES": dict.fromkeys(values, "RO")})[name]
 
             def compile_model(self, model, device, properties):
@@ -132,3 +133,11 @@ def test_the_server_places_only_its_gpu_artefacts(machine, folders, monkeypatch)
     assert used == ["GPU.0", "CPU", "GPU.0"]
     with pytest.raises(GgmlcError, match="its only device here is CPU"):
         CliRunner().invoke(app, [*serve, str(folders["cpu"])], catch_exceptions=False)
+
+
+def test_a_mixture_for_xmx_is_refused_on_a_chosen_gpu_without_it(machine, case_file, tmp_path):
+    artifact = ggmlc.compile(case_file("mixtral"), "gpu", tmp_path / "out", platform="xmx")
+    machine(IRIS, ARC)
+    assert ggmlc.load(artifact).session.device == "GPU.1"
+    with pytest.raises(GgmlcError, match="--platform no-xmx"):
+        ggmlc.load(artifact, device="GPU.0")

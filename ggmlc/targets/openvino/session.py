@@ -20,6 +20,7 @@ from ggmlc.targets.openvino.encoding import BatchEncoder, genai_results
 from ggmlc.targets.openvino.generation import NO_FOLDER_DEFAULTS, PipelineGenerator, as_batch
 from ggmlc.targets.openvino.traits import KERNELS_KEPT, Traits
 from ggmlc.targets.openvino.writer import BEAMS, CACHE_PRECISION, language_name, weights_name, xml_name
+from ggmlc.targets.openvino.xmx import require_fit
 from ggmlc.targets.session import Device, Emit, Encoder, Generator, Runner, Sampling, Session, Speculation
 
 PRECISE_CPU = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
@@ -246,6 +247,7 @@ class _GpuSession(OpenVinoSession):
         self._gpus = device_names("GPU")
         with reported("describe the devices", "GPU"):
             device = best_gpu(self._gpus) if self._gpus else "CPU"
+        require_fit(artifact, device)
         super().__init__(artifact, device)
         if not self._gpus:
             self.notes = ["No GPU that OpenVINO supports was found: running on the CPU."]
@@ -256,6 +258,7 @@ class _GpuSession(OpenVinoSession):
         if not (device := (aliases | devices).get(name.strip().upper())):
             listed = ", ".join(f"{each} ({device_named(each).name})" for each in devices)
             raise GgmlcError(f"There is no device {quoted(name)} for this artefact.", f"Choose from {listed}.")
+        require_fit(self.artifact, device)
         self._use(device)
         self.notes = ()
 

@@ -103,14 +103,6 @@ class GpuTarget(OpenVinoTarget):
 
         return [tabulate_rotary_digits, merge_experts_without_xmx, match_ranks]
 
-    def load(self, artifact: Artifact) -> Session:
-        from ggmlc.targets.openvino.session import OpenVinoSession
-
-        session = super().load(artifact)
-        if isinstance(session, OpenVinoSession):
-            xmx.require_fit(artifact, session.device)
-        return session
-
 
 class Export(OpenVinoTarget):
     """OpenVINO IR for no device in particular."""

@@ -24,9 +24,8 @@ def compiles_for_xmx(options: Options) -> bool:
 
 def require_fit(artifact: Artifact, device: str) -> None:
     """Without XMX, OpenVINO 2026.4 fails to load such a mixture, and 2026.5 computes it wrongly."""
-    if device == "CPU" or _has_xmx(device):
-        return
-    if _NEEDS_XMX in artifact.file(xml_name(language_name(artifact.manifest.files))).read_bytes():
+    graph = artifact.file(xml_name(language_name(artifact.manifest.files)))
+    if device != "CPU" and _NEEDS_XMX in graph.read_bytes() and not _has_xmx(device):
         raise GgmlcError(
             "This mixture of experts was compiled for a GPU with XMX, which this one lacks.",
             f"Compile it again with --platform {WITHOUT_XMX}, or for cpu.",

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Manifest
-from ggmlc.artifact.options import WEIGHT_MODES, Options
+from ggmlc.artifact.options import WEIGHT_MODES, Options, WeightMode
 from ggmlc.driver.planning import Planner
 from ggmlc.driver.source import SourceModel, StrPath
 from ggmlc.driver.tasks import task_of
@@ -224,7 +224,7 @@ def _target_report(
         return TargetReport(target.name, context, ops, [], None, [])
     state = memory.recurrent_state + memory.cache_per_token * context
 
-    def report(mode: str) -> ModeReport:
+    def report(mode: WeightMode) -> ModeReport:
         each = planner if mode == options.weights else planner.in_mode(mode)
         speeds = {platform: round(ms, 3) for platform, ms in each.token_ms.items()}
         return ModeReport(mode, each.exact, each.plan.size, each.memory + state, speeds)

@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import os
 import shutil
 import sys
 from functools import cache
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import ggmlc
 from benchmarks import lossy, npu
+from benchmarks.families import FAMILIES, family
 from benchmarks.inputs import FOLDER, adapter, model
 from benchmarks.process import GGMLC
 from benchmarks.race import OUT, contender, race
@@ -51,59 +53,71 @@ def rate_row(work, ours, beside, theirs):
 
 
 def convert():
+    """OpenVINO 2026.4's frontend is several times faster than 2026.5's on Q4_K. A Python that has it can be named."""
+    python = os.environ.get("GGMLC_BENCHMARK_FRONTEND", sys.executable)
     for shape, kind in [("7B", "Q4_K_M"), ("1B", "Q4_0")]:
         path = model(shape, kind)
-        ours, peer, copy = race(export(path), contender("frontend", path, OUT), [["cp", path, OUT]])
+        ours, peer, copy = race(export(path), contender("frontend", path, OUT, python=python), [["cp", path, OUT]])
         time_row(f"`export-ir`, {shape} {kind}", ours, "OpenVINO's GGUF frontend", peer)
         time_row("", ours, "`cp`", copy)
 
 
+def writing_row(work, ours, beside, theirs):
+    own, usual = ours.rate / 1e9, theirs.rate / 1e9
+    row(work, f"{own:.2f} GB/s, {byte_size(ours.peak)}", beside, f"{usual:.2f} GB/s", own / usual)
+
+
+def targets():
+    """Without the vendors' compilers."""
+    for shape, names in [("1B", ["gpu", "npu", "ascend", "qnn", "circle"]), ("7B", ["circle"])]:
+        path = model(shape, "Q4_K_M")
+        each = (
+            contender("qnn_sources", path, OUT) if name == "qnn" else command("compile", path, "-t", name, "-o", OUT)
+            for name in names
+        )
+        base, *results = race(export(path), *each, rounds=3, warm_up=False)
+        for name, result in zip(names, results, strict=True):
+            writing_row(f"`compile --target {name}`, {shape} Q4_K_M", result, "`export-ir`", base)
+
+
+def architectures():
+    base, *others = race(*(export(family(name)) for name in FAMILIES), rounds=3)
+    for name, result in zip(list(FAMILIES)[1:], others, strict=True):
+        writing_row(f"`export-ir`, {name}", result, "llama", base)
+    for name in FAMILIES:
+        pair = contender("genai", compiled(family(name)), 32), contender("llama_cpp", family(name), 32)
+        ours, theirs = (result.figures[1] for result in race(*pair, rounds=1, warm_up=False))
+        rate_row(f"decode, {name}", ours, "llama.cpp", theirs)
+
+
+def verification():
+    row("`verify`, 7B Q4_K_M", cost(*race(command("verify", compiled(model("7B", "Q4_K_M"))), rounds=1, warm_up=False)))
+
+
 def types():
-    rates = {}
+    results = {}
     for kind in KINDS:
         path = model("1B", kind.name)
         ours, base = race(export(path), export(model("1B", "Q4_K")), rounds=3)
-        rates[kind.name] = ours.written / ours.seconds, base.written / base.seconds, ours.peak
-        print(f"{kind.name}: {rates[kind.name][0] / 1e9:.2f} GB/s, {cost(ours)}", file=sys.stderr)
+        results[kind.name] = ours, base
+        print(f"{kind.name}: {ours.rate / 1e9:.2f} GB/s, {cost(ours)}", file=sys.stderr)
         if kind.name not in ("Q4_0", "Q4_K"):
             path.unlink()
-    slowest = min(rates, key=lambda name: rates[name][0] / rates[name][1])
-    own, base, _ = rates[slowest]
-    peak = byte_size(max(peak for _, _, peak in rates.values()))
-    row(
-        f"`export-ir`, 1B, the slowest type: {slowest}",
-        f"{own / 1e9:.2f} GB/s; {peak} at most",
-        "Q4_K",
-        f"{base / 1e9:.2f} GB/s",
-        own / base,
-    )
+    slowest = min(results, key=lambda name: results[name][0].rate / results[name][1].rate)
+    writing_row(f"`export-ir`, 1B, the slowest type: {slowest}", results[slowest][0], "Q4_K", results[slowest][1])
 
 
 def vocabulary():
     path = model("1B", "Q4_K", 260_000)
     ours, base, alone = race(export(path), export(model("1B", "Q4_K")), contender("tokenizer", path, OUT))
-    own, usual = ours.written / ours.seconds / 1e9, base.written / base.seconds / 1e9
-    row(
-        "`export-ir`, 1B, 260,000 tokens",
-        f"{own:.2f} GB/s, {byte_size(ours.peak)}",
-        "49,152 tokens",
-        f"{usual:.2f} GB/s",
-        own / usual,
-    )
+    writing_row("`export-ir`, 1B, 260,000 tokens", ours, "49,152 tokens", base)
     row("its tokenizer alone", cost(alone))
 
 
 def large():
     path = model("30B", "Q4_K_M")
     ours, base = race(export(path), export(model("7B", "Q4_K_M")), rounds=2, warm_up=False)
-    own, usual = ours.written / ours.seconds / 1e9, base.written / base.seconds / 1e9
-    row(
-        "`export-ir`, 30B Q4_K_M",
-        f"{own:.2f} GB/s, {byte_size(ours.peak)}",
-        "7B",
-        f"{usual:.2f} GB/s, {byte_size(base.peak)}",
-        own / usual,
-    )
+    writing_row("`export-ir`, 30B Q4_K_M", ours, "7B", base)
     path.unlink()
 
 
@@ -170,10 +184,6 @@ def features():
             for mode in ("int8", "int4")
         },
         "`export-ir --lora`, rank 16": export(path, "--lora", adapter("1B")),
-        **{
-            f"`compile --target {target}`": command("compile", path, "-t", target, "-o", OUT)
-            for target in ("npu", "ascend", "circle")
-        },
     }
     for work, result in zip(works, race(*works.values(), rounds=3, warm_up=False), strict=True):
         row(f"{work}, 1B Q4_0", cost(result))
@@ -238,6 +248,9 @@ def serving():
 
 BENCHMARKS = [
     convert,
+    targets,
+    architectures,
+    verification,
     types,
     vocabulary,
     large,

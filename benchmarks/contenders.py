@@ -199,6 +199,23 @@ def tokenizer(model, output):
     save_tokenizer(read_vocabulary(open_model(Path(model)).metadata), Path(output))
 
 
+def qnn_sources(model, output):
+    """`compile` up to where Qualcomm's compiler starts. Its inputs are kept."""
+    from pathlib import Path
+
+    import ggmlc
+    from ggmlc.targets.onnx import files
+    from ggmlc.targets.qnn import target
+
+    def save(graphs, parts, soc, shared, folder, progress):
+        for index, part in enumerate(parts):
+            (sources := Path(f"{output}.{index}")).mkdir()
+            files.save(part, sources, progress)
+
+    target.build = save
+    ggmlc.compile(model, "qnn", output, soc="X Elite")
+
+
 def optimum_export(shape, group, output):
     """Random weights of a llama's shape, exported as Intel's guide for the NPU says."""
     import json

@@ -22,9 +22,14 @@ class Result(NamedTuple):
     figures: list[float]  # the numbers on the last line that it printed
     text: str  # the lines before that
 
+    @property
+    def rate(self):
+        """Bytes written a second."""
+        return self.written / self.seconds
 
-def contender(name, *arguments):
-    return [[sys.executable, "-P", Path(__file__).with_name("contenders.py"), name, *arguments]]
+
+def contender(name, *arguments, python=sys.executable):
+    return [[python, "-P", Path(__file__).with_name("contenders.py"), name, *arguments]]
 
 
 def race(*contenders, rounds=ROUNDS, warm_up=True):

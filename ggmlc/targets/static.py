@@ -29,6 +29,7 @@ class StaticTarget(Target):
 
     weight_passes: Sequence[Pass] = ()  # they come first, so that prefill and decode share the weights that they make
     expert_passes: Sequence[Pass] = ()  # they see how many tokens a step has
+    has_loops = False
     position_tables = Element.F32
 
     def passes(self, options: Options, limits: Limits) -> Sequence[Pass]:
@@ -41,7 +42,7 @@ class StaticTarget(Target):
             feed_masks,
             return_new_rows,
             *self.shape_passes(options, limits),
-            partial(advance_at_once, longest=limits.prefill_chunk),
+            *([] if self.has_loops else [partial(advance_at_once, longest=limits.prefill_chunk)]),
             *self.expert_passes,
             self.table.legalize,
         ]

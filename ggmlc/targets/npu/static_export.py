@@ -29,6 +29,7 @@ class StaticExport(StaticTarget):
     accepts = frozenset({"stateless", "prefill_chunk"})
     computes_in_float16 = False
     default_chunk = 128
+    has_loops = True
     weight_passes = (split_offsets, partial(look_up_bytes, host_gathers=False), run_all_experts)
 
     def layouts(self, weight: Weight, use: Use, options: Options) -> list[Layout]:

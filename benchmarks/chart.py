@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -31,7 +32,8 @@ def cells(page):
 
 def ratios():
     work = ""
-    for row in cells("performance.md"):
+    _, *rows = cells("performance.md")
+    for row in takewhile(lambda row: row[0] != "Work", rows):  # the first table
         if len(row) == 5 and re.fullmatch(r"[\d.]+x", row[4]):
             work = row[0] or work
             if any(peer in row[2] for peer in PEERS):
@@ -45,8 +47,9 @@ def performance():
     bars = axes.barh(labels, [ratio - 1 for ratio in values], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in values], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.3, 60), xlabel="ggmlc's speed over the peer's")
-    axes.set_xticks([0.5, 1, 2, 4, 10, 30], ["0.5x", "1x", "2x", "4x", "10x", "30x"])
+    axes.set(xscale="log", xlim=(0.25, 8), xlabel="ggmlc's speed over the peer's")
+    axes.set_xticks([0.5, 1, 2, 4], ["0.5x", "1x", "2x", "4x"])
+    axes.minorticks_off()
     axes.invert_yaxis()
     return figure
 

@@ -9,7 +9,6 @@ import pytest
 from benchmarks import inputs
 from benchmarks.process import GGMLC, run
 from tests.frontends.test_bad_files import BAD_BYTES
-from tests.helpers.cases import KINDS
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's resource counters")]
 LIMIT = 400e6
@@ -33,8 +32,9 @@ def test_a_4_gb_model_with_a_large_vocabulary(peak):
     assert peak(inputs.model("7B", "Q4_K_M", vocabulary=150_000)) < LIMIT
 
 
-@pytest.mark.parametrize("kind", [kind.name for kind in KINDS])
-def test_every_type(peak, kind):
+# Every type streams through one kind of kernel. These have the largest and the smallest pieces, and tables.
+@pytest.mark.parametrize("kind", ["F32", "BF16", "Q8_0", "Q4_K", "TQ1_0", "IQ2_XXS"])
+def test_any_type(peak, kind):
     assert peak(inputs.model("300M", kind)) < LIMIT / 2
 
 

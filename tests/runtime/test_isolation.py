@@ -18,9 +18,10 @@ STATES = ["llama", "gemma3", "gemma2", "gemma4", "qwen35"]
 STATIC = {"context": 128, "prefill_chunk": 16}
 TARGETS = {"cpu": {}, "gpu": {}, "npu": STATIC, "ascend": STATIC, "circle": STATIC, "qnn": STATIC | {"soc": "SM8650"}}
 EXPORTS = {"stateless": {"stateless": True}, "static": STATIC}
-# These share their code for state with cpu or static, on which every kind is tried.
+# Every kind is tried on cpu and npu. The static targets share their code for state.
 FEWER_STATES = {
     "gpu": ["gemma3", "qwen35"],
+    "static": ["gemma3", "gemma4", "qwen35"],
     "stateless": ["gemma4", "qwen35"],
     "ascend": ["gemma4", "qwen35"],
     "circle": ["gemma4"],

@@ -23,7 +23,16 @@ STEPS = [23, 1]  # a prompt of two chunks, of which the second is padded, and a 
 BLOCKED = [kind.name for kind in Type if kind.name in TYPES and gguf.GGML_QUANT_SIZES[kind][0] > 1]
 # A type for each form of weight. The stored codes of all are checked without the emulator.
 FORMS = ["F32", "F16", "Q8_0", "Q2_K", "TQ2_0", "NVFP4", "mixed", "experts-Q4_K", "experts-MXFP4"]
-MODELS = [*ARCHITECTURES, *FORMS, "llama-tied-odd-heads", "rope-partial", "lora-llama", "lora-mixtral"]
+# Architectures that only rearrange the ops of others. They pass through the same lowering for Ascend.
+REARRANGED = {"qwen2", "phi3", "gemma", "gemma3", "olmo2", "smollm3", "qwen2vl", "qwen3vl", "qwen35-equal-heads"}
+MODELS = [
+    *(name for name in ARCHITECTURES if name not in REARRANGED),
+    *FORMS,
+    "llama-tied-odd-heads",
+    "rope-partial",
+    "lora-llama",
+    "lora-mixtral",
+]
 
 
 @pytest.mark.parametrize("name", slow_except(MODELS, ["mixed"]))

@@ -188,6 +188,16 @@ def float_rows(weight: Weight, values: NDArray[Any]) -> Rows:
     return rows
 
 
+def with_half_scales(weight: Weight, rows: Rows, scales: Floats) -> Rows:
+    """Some rows of a weight with these scales, as float16. A scale beyond that is refused."""
+    if not Element.F16.all_finite(stored := half_bytes(scales)):
+        raise UnsupportedModelError(
+            f"The tensor {quoted(weight.name)} has a scale beyond float16, which this target stores.",
+            "Compile it for the cpu target.",
+        )
+    return Rows(replace(weight.form, scale=Element.F16), rows.parts | {Part.SCALES: stored})
+
+
 class Widened(Weight):
     """The same values in wider integer codes, for a runtime that lacks the narrow ones."""
 

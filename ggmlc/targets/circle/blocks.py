@@ -1,16 +1,14 @@
 """Weights as onert takes them: ggml's Q4_0 or Q8_0 blocks, or float32."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from ggmlc.support.errors import UnsupportedModelError, quoted
-from ggmlc.weights.form import Bytes, Element, Form, Part, Rows, half_bytes
+from ggmlc.weights.form import Bytes, Element, Form, Part, Rows
 from ggmlc.weights.kernel import Kernel
 from ggmlc.weights.lanes import Lanes, concatenate
 from ggmlc.weights.linear_formats import q4_0, q8_0
-from ggmlc.weights.views import Dense, RowRange
+from ggmlc.weights.views import Dense, RowRange, with_half_scales
 from ggmlc.weights.weight import BlockFormat, StoredWeight, Weight
 
 BLOCK = 32  # codes, which follow their float16 scale
@@ -54,13 +52,7 @@ class Blocks(Weight):
 
     def _encoded(self, rows: Rows) -> Bytes:
         if rows.form.scale is not Element.F16:
-            halves = {Part.SCALES: half_bytes(rows.values(Part.SCALES))}
-            rows = Rows(replace(rows.form, scale=Element.F16), rows.parts | halves)
-            if not rows.all_finite():
-                raise UnsupportedModelError(
-                    f"The tensor {quoted(self.name)} has a scale beyond float16, which this target stores.",
-                    "Compile it for the cpu target.",
-                )
+            rows = with_half_scales(self.base, rows, rows.values(Part.SCALES))
         return _encoder(rows.form.code)(*rows.in_steps(BLOCK))[0]
 
 

@@ -7,11 +7,10 @@ import numpy as np
 
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
-from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.targets.npu.mixtures import ClampedMixture, GatedMixture, Mixture
 from ggmlc.targets.openvino.experts import outputs_and_shares
-from ggmlc.weights.form import Element, Floats, Form, Part, Rows, half_bytes
-from ggmlc.weights.views import Dense, RowRange, Stacked
+from ggmlc.weights.form import Element, Floats, Form, Part, Rows
+from ggmlc.weights.views import Dense, RowRange, Stacked, with_half_scales
 from ggmlc.weights.weight import Weight
 
 REQUANTISED = "--weights int8 or int4"
@@ -154,9 +153,4 @@ class _Scaled(Weight):
         if self._for_each_expert:
             experts = np.arange(start, stop) // (self.rows // self._experts)
             scales = scales * self._for_each_expert.floats(0, self._experts)[experts]
-        if not Element.F16.all_finite(stored := half_bytes(scales * self._factor)):
-            raise UnsupportedModelError(
-                f"The tensor {quoted(self.name)} has a scale beyond float16, in which the NPU computes.",
-                "Compile it for the cpu target.",
-            )
-        return Rows(self.form, rows.parts | {Part.SCALES: stored})
+        return with_half_scales(self, rows, scales * self._factor)

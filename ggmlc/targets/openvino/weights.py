@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from ggmlc.passes.layout import Use
-from ggmlc.support.errors import UnsupportedModelError, quoted
-from ggmlc.weights.form import Element, Part, Rows, half_bytes
-from ggmlc.weights.views import Widened, in_plain_integers
+from ggmlc.weights.form import Element, Part, Rows
+from ggmlc.weights.views import Widened, in_plain_integers, with_half_scales
 from ggmlc.weights.weight import Weight
 
 _LEAST_4_BIT_GROUP = 32  # with less, the GPU plugin fails to build its kernel for one token, and ends the process
@@ -35,10 +34,4 @@ class _HalfScales(Weight):
 
     def read(self, start: int, stop: int) -> Rows:
         wide = self.base.read(start, stop)
-        rows = Rows(self.form, wide.parts | {Part.SCALES: half_bytes(wide.values(Part.SCALES))})
-        if not rows.all_finite():
-            raise UnsupportedModelError(
-                f"The tensor {quoted(self.name)} has a scale beyond float16, in which the device computes.",
-                "Compile it for the cpu target.",
-            )
-        return rows
+        return with_half_scales(self, wide, wide.values(Part.SCALES))

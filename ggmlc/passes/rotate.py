@@ -14,7 +14,7 @@ from ggmlc.ir.node import Op
 from ggmlc.passes.spaces import Reweighting, Space, linear_sources
 from ggmlc.weights.form import Element, Floats
 from ggmlc.weights.rotation import Rotation
-from ggmlc.weights.views import Dense, Derived
+from ggmlc.weights.views import Dense, Derived, as_floats
 from ggmlc.weights.weight import Weight
 
 
@@ -46,7 +46,7 @@ def rotate_stream(graph: Graph) -> Graph:
     _rotate(edit, size, [*spaces, *filter(None, (edit.space(head.x, sources) for head in heads))])
     for head in heads:
         assert isinstance(head.x, ops.Linear)
-        edit.change(head.x, partial(Dense.of, element=Element.F16))
+        edit.change(head.x, partial(as_floats, element=Element.F16))
     return edit.applied()
 
 

@@ -13,39 +13,46 @@ from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.weights.bits import pack
 from ggmlc.weights.form import STEP, Bytes, Element, Floats, Form, Part, Rows, doubled_e2m1, half_bytes
 from ggmlc.weights.kernel import Kernel
-from ggmlc.weights.weight import PIECE_SIZE, BlockFormat, Plane, Weight
+from ggmlc.weights.weight import PIECE_SIZE, BlockFormat, Plane, Rowwise, Weight
 
 
-class WithoutOffsets(Weight):
+class WithoutOffsets(Rowwise):
     """Codes times scales: the symmetric half of a weight that has offsets."""
 
     def __init__(self, base: Weight) -> None:
-        self.base = base
-        self.name, self.rows, self.columns = base.name, base.rows, base.columns
-        self.form = replace(base.form, has_offsets=False)
+        super().__init__(base, replace(base.form, has_offsets=False))
 
-    def read(self, start: int, stop: int) -> Rows:
-        parts = self.base.read(start, stop).parts
-        return Rows(self.form, {part: parts[part] for part in self.form.parts})
+    def from_base(self, rows: Rows) -> Rows:
+        return Rows(self.form, {part: rows.parts[part] for part in self.form.parts})
 
     def plane(self, part: Part) -> Plane:
         return self.base.plane(part)
 
 
-class Offsets(Weight):
+class Offsets(Rowwise):
     """A weight's offsets as a float16 matrix, [rows, groups]."""
 
     def __init__(self, base: Weight) -> None:
-        self.base = base
-        self.name, self.rows, self.columns = f"{base.name}.offsets", base.rows, base.columns // base.form.group
-        self.form = Form(Element.F16)
+        super().__init__(base, Form(Element.F16), base.columns // base.form.group, ".offsets")
 
-    def read(self, start: int, stop: int) -> Rows:
-        pieces = [self.base.read(*piece).parts[Part.OFFSETS] for piece in self.base.pieces(start, stop)]
-        return Rows(self.form, {Part.CODES: np.concatenate(pieces)})
+    def from_base(self, rows: Rows) -> Rows:
+        return Rows(self.form, {Part.CODES: rows.parts[Part.OFFSETS]})
 
     def plane(self, part: Part) -> Plane:
         return self.base.plane(Part.OFFSETS)
+
+
+class Repacked(Rowwise):
+    """A matrix whose codes are a tensor as a vendor lays it out."""
+
+    def __init__(
+        self, base: Weight, suffix: str, element: Element, columns: int, pack: Callable[[Rows], Bytes]
+    ) -> None:
+        super().__init__(base, Form(element), columns, suffix)
+        self._pack = pack
+
+    def from_base(self, rows: Rows) -> Rows:
+        return Rows(self.form, {Part.CODES: self._pack(rows)})
 
 
 class Stacked(Weight):
@@ -59,6 +66,10 @@ class Stacked(Weight):
     @property
     def file_format(self) -> BlockFormat | None:
         return self.stack[0].file_format
+
+    @property
+    def working_row_size(self) -> int:
+        return max(weight.working_row_size for weight in self.stack)
 
     def pieces(self, start: int = 0, stop: int | None = None, size: int = PIECE_SIZE) -> Iterator[tuple[int, int]]:
         """No piece straddles two weights, so none is copied."""
@@ -118,16 +129,23 @@ class Dense(Weight):
         self.form = Form(element)
         self._compute = compute
 
-    @classmethod
-    def of(cls, base: Weight, element: Element) -> Weight:
-        if base.form == Form(element):
-            return base
-        dense = cls(base.name, base.rows, base.columns, base.floats, element)
-        dense.rows_together = base.rows_together
-        return dense
-
     def read(self, start: int, stop: int) -> Rows:
         return float_rows(self, self._compute(start, stop))
+
+
+def as_floats(weight: Weight, element: Element) -> Weight:
+    return weight if weight.form == Form(element) else _Expanded(weight, Form(element))
+
+
+class _Expanded(Rowwise):
+    auxiliary = True
+
+    @property
+    def working_row_size(self) -> int:
+        return max(self.base.working_row_size, Element.F32.size(self.columns))
+
+    def from_base(self, rows: Rows) -> Rows:
+        return float_rows(self, rows.floats())
 
 
 class Derived(Weight):
@@ -198,16 +216,13 @@ def with_half_scales(weight: Weight, rows: Rows, scales: Floats) -> Rows:
     return Rows(replace(weight.form, scale=Element.F16), rows.parts | {Part.SCALES: stored})
 
 
-class Widened(Weight):
+class Widened(Rowwise):
     """The same values in wider integer codes, for a runtime that lacks the narrow ones."""
 
     def __init__(self, base: Weight, code: Element) -> None:
-        self.base = base
-        self.name, self.rows, self.columns = base.name, base.rows, base.columns
-        self.form = replace(base.form, code=code)
+        super().__init__(base, replace(base.form, code=code))
 
-    def read(self, start: int, stop: int) -> Rows:
-        rows = self.base.read(start, stop)
+    def from_base(self, rows: Rows) -> Rows:
         (codes,) = _widening(rows.form.code, self.form.code)(rows.parts[Part.CODES])
         scales = {Part.SCALES: _halved(rows)} if rows.form.code is Element.E2M1 else {}
         return Rows(self.form, rows.parts | {Part.CODES: codes} | scales)

@@ -62,6 +62,40 @@ class Weight(ABC):
     def floats(self, start: int, stop: int) -> Floats:
         return self.read(start, stop).floats()
 
+    @property
+    def root(self) -> Weight:
+        """What it is a `Rowwise` view of, or itself. One read of a root serves all its views."""
+        return self
+
+    def from_root(self, rows: Rows) -> Rows:
+        return rows
+
+
+class Rowwise(Weight):
+    """A view that makes each row from the same row of its base."""
+
+    def __init__(self, base: Weight, form: Form, columns: int = 0, suffix: str = "") -> None:
+        self.base, self.form = base, form
+        self.name, self.rows, self.columns = base.name + suffix, base.rows, columns or base.columns
+        self.rows_together = base.rows_together
+
+    def from_base(self, rows: Rows) -> Rows:
+        return rows
+
+    def read(self, start: int, stop: int) -> Rows:
+        return self.from_base(self.base.read(start, stop))
+
+    @property
+    def working_row_size(self) -> int:
+        return max(self.base.working_row_size, self.form.size(1, self.columns))
+
+    @property
+    def root(self) -> Weight:
+        return self.base.root
+
+    def from_root(self, rows: Rows) -> Rows:
+        return self.from_base(self.base.from_root(rows))
+
 
 class Plane(NamedTuple):
     """One part of a weight over all its rows: what a target stores as one constant."""

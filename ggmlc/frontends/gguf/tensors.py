@@ -8,7 +8,7 @@ from ggmlc.frontends.gguf.model_file import ModelFile
 from ggmlc.ir import ops
 from ggmlc.support.errors import DamagedModelError, UnsupportedModelError, quoted
 from ggmlc.weights.form import Element
-from ggmlc.weights.views import Dense
+from ggmlc.weights.views import as_floats
 from ggmlc.weights.weight import StoredWeight
 
 
@@ -54,7 +54,7 @@ class Tensors:
         return weight
 
     def constant(self, name: str, *shape: int) -> ops.Constant:
-        return ops.Constant(Dense.of(self.matrix(name, *shape), Element.F32), shape)
+        return ops.Constant(as_floats(self.matrix(name, *shape), Element.F32), shape)
 
     def skip(self, names: Iterable[str]) -> None:
         for name in names:

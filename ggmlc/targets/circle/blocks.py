@@ -1,6 +1,6 @@
 """Weights as onert takes them: ggml's Q4_0 or Q8_0 blocks, or float32."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from ggmlc.weights.form import Bytes, Element, Form, Part, Rows
 from ggmlc.weights.kernel import Kernel
 from ggmlc.weights.lanes import Lanes, concatenate
 from ggmlc.weights.linear_formats import q4_0, q8_0
-from ggmlc.weights.views import Dense, RowRange, with_half_scales
+from ggmlc.weights.views import Repacked, RowRange, as_floats, with_half_scales
 from ggmlc.weights.weight import BlockFormat, StoredWeight, Weight
 
 BLOCK = 32  # codes, which follow their float16 scale
@@ -25,35 +25,41 @@ def as_stored(weight: Weight) -> Weight:
     """A view of a weight without offsets, whose codes are the bytes of its Circle tensor."""
     if isinstance(weight, RowRange):  # blocks are then copied as they are
         return RowRange(as_stored(weight.base), weight.start, weight.stop)
-    format = block_format(weight)
-    return Blocks(weight, format) if format else Dense.of(weight, Element.F32)
+    if not (format := block_format(weight)):
+        return as_floats(weight, Element.F32)
+    if isinstance(weight, StoredWeight) and weight.format is format:
+        return _Copied(weight)
+    return Repacked(weight, "", Element.I8, format.row_size(weight.columns), partial(_encoded, weight))
 
 
 def stored_size(weight: Weight) -> int:
     return as_stored(weight).plane(Part.CODES).size
 
 
-class Blocks(Weight):
-    """A matrix of bytes: the rows of a symmetric weight as ggml's blocks."""
+class _Copied(Weight):
+    """The file's own blocks, as a matrix of bytes."""
 
     form = Form(Element.I8)
 
-    def __init__(self, base: Weight, format: BlockFormat) -> None:
-        self.base, self.format = base, format
-        self.name, self.rows, self.columns = base.name, base.rows, format.row_size(base.columns)
+    def __init__(self, base: StoredWeight) -> None:
+        self.base = base
+        self.name, self.rows, self.columns = base.name, base.rows, base.format.row_size(base.columns)
+
+    @property
+    def working_row_size(self) -> int:
+        return self.columns
 
     def read(self, start: int, stop: int) -> Rows:
-        if isinstance(self.base, StoredWeight) and self.base.format is self.format:
-            blocks = self.base.blocks(start, stop)
-            # Otherwise the base is decoded below, and reports its bad scale.
-            if Element.F16.all_finite(blocks.reshape(-1, self.format.block_size)[:, :SCALE_SIZE]):
-                return Rows(self.form, {Part.CODES: blocks})
-        return Rows(self.form, {Part.CODES: self._encoded(self.base.read(start, stop))})
+        blocks = self.base.blocks(start, stop)
+        if not Element.F16.all_finite(blocks.reshape(-1, self.base.format.block_size)[:, :SCALE_SIZE]):
+            self.base.read(start, stop)  # which reports the bad scale
+        return Rows(self.form, {Part.CODES: blocks})
 
-    def _encoded(self, rows: Rows) -> Bytes:
-        if rows.form.scale is not Element.F16:
-            rows = with_half_scales(self.base, rows, rows.values(Part.SCALES))
-        return _encoder(rows.form.code)(*rows.in_steps(BLOCK))[0]
+
+def _encoded(weight: Weight, rows: Rows) -> Bytes:
+    if rows.form.scale is not Element.F16:
+        rows = with_half_scales(weight, rows, rows.values(Part.SCALES))
+    return _encoder(rows.form.code)(*rows.in_steps(BLOCK))[0]
 
 
 @cache

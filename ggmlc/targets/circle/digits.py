@@ -19,7 +19,7 @@ from ggmlc.weights.bits import interleaved, pack
 from ggmlc.weights.form import Element, Form, Part, Rows
 from ggmlc.weights.kernel import Kernel
 from ggmlc.weights.lanes import Lanes
-from ggmlc.weights.weight import Weight
+from ggmlc.weights.weight import Rowwise, Weight
 
 GROUP = BLOCK // 2
 # onert rounds [radix * x, x] to eight bits, so the least radix is the most precise.
@@ -29,16 +29,12 @@ _REACH = _WIDE_RADIX + 1
 _UNIT = 512  # of the fixed-point numbers that divide a code by the radix
 
 
-class Digits(Weight):
-    form = Form(Element.I4, BLOCK)
-
+class Digits(Rowwise):
     def __init__(self, base: Weight) -> None:
-        self.base = base
-        self.name, self.rows, self.columns = base.name, base.rows, 2 * base.columns
+        super().__init__(base, Form(Element.I4, BLOCK), 2 * base.columns)
         self.radix = _WIDE_RADIX if base.form.code is Element.I8 else 1
 
-    def read(self, start: int, stop: int) -> Rows:
-        rows = self.base.read(start, stop)
+    def from_base(self, rows: Rows) -> Rows:
         if rows.form.code is Element.I8:
             codes = rows.values(Part.CODES)
             require(

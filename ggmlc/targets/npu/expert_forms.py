@@ -10,7 +10,7 @@ from ggmlc.ir.node import Op
 from ggmlc.targets.npu.mixtures import ClampedMixture, GatedMixture, Mixture
 from ggmlc.targets.openvino.experts import outputs_and_shares
 from ggmlc.weights.form import Element, Floats, Form, Part, Rows
-from ggmlc.weights.views import Dense, RowRange, Stacked, with_half_scales
+from ggmlc.weights.views import Dense, RowRange, Stacked, as_floats, with_half_scales
 from ggmlc.weights.weight import Weight
 
 REQUANTISED = "--weights int8 or int4"
@@ -138,7 +138,7 @@ class _Scaled(Weight):
     """Experts' matrices with factors in their scales. Floats get a scale for each row, since the patterns need one."""
 
     def __init__(self, base: Weight, experts: int, factor: float, for_each_expert: Weight | None) -> None:
-        self.base = base if base.form.group else Dense.of(base, Element.F16)
+        self.base = base if base.form.group else as_floats(base, Element.F16)
         self.name, self.rows, self.columns, self.rows_together = base.name, base.rows, base.columns, base.rows_together
         self.form = base.form if base.form.group else Form(Element.F16, base.columns)
         self._experts, self._factor, self._for_each_expert = experts, np.float32(factor), for_each_expert

@@ -10,9 +10,9 @@ from ggmlc.ir.node import Op
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.targets.npu.costs import PLATFORMS, product_ms
 from ggmlc.targets.openvino.weights import for_float16
-from ggmlc.weights.form import Element, Part, Rows
-from ggmlc.weights.views import Dense, Widened
-from ggmlc.weights.weight import Plane, Weight
+from ggmlc.weights.form import Element, Part
+from ggmlc.weights.views import Widened, as_floats
+from ggmlc.weights.weight import Plane, Rowwise, Weight
 
 NO_4_BIT_LOOKUP = "3720"  # the platform whose compiler cannot look rows of 4-bit codes up
 HOST_GATHER_WIDTH = 2048  # from this width on, the pipeline looks embeddings up on the host
@@ -25,7 +25,7 @@ def npu_layouts(weight: Weight, use: Use, platforms: Sequence[str]) -> list[Layo
     if tied_on_device and stored.form.code is Element.I4 and NO_4_BIT_LOOKUP in platforms:
         stored = Widened(stored, Element.I8)
     # The NPU dequantises to float16, so these are the numbers that it would multiply by anyway.
-    halves = Dense.of(weight, Element.F16)
+    halves = as_floats(weight, Element.F16)
 
     def layout(each: Weight) -> Layout:
         cost = fmean(product_ms(each, platform) for platform in PLATFORMS) if Use.PRODUCT in use else 0.0
@@ -38,7 +38,7 @@ def npu_layouts(weight: Weight, use: Use, platforms: Sequence[str]) -> list[Layo
 def compact(weight: Weight) -> Weight:
     """The smallest form that Intel's compiler takes."""
     if weight.auxiliary and weight.form.group:  # the compiler fails on codes of only a few rows, as a gate has
-        return Dense.of(weight, Element.F32)
+        return as_floats(weight, Element.F32)
     return for_float16(weight)  # only some platforms have 2-bit codes, and none has float ones
 
 
@@ -58,7 +58,7 @@ def look_up_bytes(graph: Graph, host_gathers: bool) -> Graph:
 
     def rule(node: Op) -> Op:
         if isinstance(node, ops.Embedding) and node.weight in paired:
-            return replace(node, weight=PairedCodes(node.weight))
+            return replace(node, weight=PairedCodes(node.weight, node.weight.form))
         return node
 
     return graph.rewritten(rule)
@@ -79,15 +79,8 @@ def _multiplied(graph: Graph) -> set[Weight]:
     return {node.weight for node in graph.nodes if isinstance(node, ops.Linear)}
 
 
-class PairedCodes(Weight):
+class PairedCodes(Rowwise):
     """A table of 4-bit codes whose rows are looked up as bytes, which every platform can do."""
-
-    def __init__(self, base: Weight) -> None:
-        self.base = base
-        self.name, self.rows, self.columns, self.form = base.name, base.rows, base.columns, base.form
-
-    def read(self, start: int, stop: int) -> Rows:
-        return self.base.read(start, stop)
 
     def plane(self, part: Part) -> Plane:
         return self.base.plane(part)

@@ -14,7 +14,7 @@ from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.targets.table import Lowering, OpTable
 from ggmlc.weights.form import Element, Part
-from ggmlc.weights.views import Dense
+from ggmlc.weights.views import as_floats
 from ggmlc.weights.weight import Plane, Weight
 
 Stored = dict[Hashable, tuple[str, Plane]]  # the name and the bytes of each tensor, for all the graphs of a model
@@ -55,7 +55,7 @@ class Builder(Lowering[str]):
 
     def weight(self, weight: Weight, shape: Sequence[int] = ()) -> str:
         shape = tuple(shape) or (weight.rows, weight.columns)
-        return self.external((weight, shape), lambda: Dense.of(weight, Element.F16), shape)
+        return self.external((weight, shape), lambda: as_floats(weight, Element.F16), shape)
 
     def external(
         self, key: Hashable, make: Callable[[], Weight], shape: Sequence[int], element: int = TensorProto.FLOAT16

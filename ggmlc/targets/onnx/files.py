@@ -1,13 +1,12 @@
 """The ONNX files of an artefact."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from onnx import ModelProto
 
 from ggmlc.artifact.checksums import Checksum
-from ggmlc.artifact.datafile import DataFile
+from ggmlc.artifact.datafile import DataFile, write_files
 from ggmlc.artifact.folder import Artifact
 from ggmlc.formats.onnx import Location, external_tensors, located
 from ggmlc.targets.base import Progress
@@ -41,13 +40,10 @@ def save(models: Models, folder: Path, progress: Progress) -> dict[str, Checksum
     }
     for name, model in models.by_name.items():
         (folder / onnx_name(name)).write_bytes(located(model, locations))
-
-    def write(name: str) -> tuple[str, Checksum]:
-        data = DataFile(alignment=1)
-        data.place(models.planes[name])
-        return locations[name].file, data.write(folder / locations[name].file, progress.advance)
-
+    files = {folder / location.file: DataFile(alignment=1) for location in locations.values()}
+    for data, plane in zip(files.values(), models.planes.values(), strict=True):
+        data.place(plane)
     (folder / _WEIGHTS_FOLDER).mkdir()
     progress.stage("Writing weights", models.size)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(pool.map(write, locations))
+    written = write_files(files, progress.advance)
+    return {location.file: written[folder / location.file] for location in locations.values()}

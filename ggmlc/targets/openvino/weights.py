@@ -5,7 +5,7 @@ from dataclasses import replace
 from ggmlc.passes.layout import Use
 from ggmlc.weights.form import Element, Part, Rows
 from ggmlc.weights.views import Widened, in_plain_integers, with_half_scales
-from ggmlc.weights.weight import Weight
+from ggmlc.weights.weight import Rowwise, Weight
 
 _LEAST_4_BIT_GROUP = 32  # with less, the GPU plugin fails to build its kernel for one token, and ends the process
 
@@ -13,7 +13,7 @@ _LEAST_4_BIT_GROUP = 32  # with less, the GPU plugin fails to build its kernel f
 def for_float16(weight: Weight) -> Weight:
     """With codes of 4 or 8 bits and float16 scales, or as plain floats."""
     wide = in_plain_integers(weight)
-    return _HalfScales(wide) if wide.form.scale is Element.E8M0 else wide
+    return _HalfScales(wide, replace(wide.form, scale=Element.F16)) if wide.form.scale is Element.E8M0 else wide
 
 
 def for_gpu(weight: Weight, use: Use) -> Weight:
@@ -24,14 +24,8 @@ def for_gpu(weight: Weight, use: Use) -> Weight:
     return stored
 
 
-class _HalfScales(Weight):
+class _HalfScales(Rowwise):
     """Converts E8M0 scales to float16. Those below 2 ** -24 round to zero."""
 
-    def __init__(self, base: Weight) -> None:
-        self.base = base
-        self.name, self.rows, self.columns = base.name, base.rows, base.columns
-        self.form = replace(base.form, scale=Element.F16)
-
-    def read(self, start: int, stop: int) -> Rows:
-        wide = self.base.read(start, stop)
-        return with_half_scales(self, wide, wide.values(Part.SCALES))
+    def from_base(self, rows: Rows) -> Rows:
+        return with_half_scales(self, rows, rows.values(Part.SCALES))

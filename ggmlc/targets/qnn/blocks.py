@@ -1,17 +1,15 @@
 """Quantised weights with their own codes and scales, in the layout of ONNX Runtime's MatMulNBits."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from ggmlc.ir.node import Array
 from ggmlc.passes.layout import Layout, Use
-from ggmlc.targets.onnx.storage import BYTES, HALF, half_layout
-from ggmlc.weights.form import Element, Part, Rows
-from ggmlc.weights.views import Dense, in_plain_integers
-from ggmlc.weights.weight import StoredWeight, Weight
+from ggmlc.targets.onnx.storage import HALF, half_layout
+from ggmlc.weights.form import Bytes, Element, Part, Rows
+from ggmlc.weights.views import Repacked, in_plain_integers, with_half_scales
+from ggmlc.weights.weight import Weight
 
 SMALLEST_BLOCK = 16
 LARGEST_BLOCKS = {Element.I4: 128, Element.I8: 32}  # that the Hexagon compiler takes
@@ -45,8 +43,8 @@ def block_size(weight: Weight) -> int:
 def unsigned_codes(weight: Weight) -> Weight:
     """MatMulNBits subtracts half the codes' range, which flipping the sign bit of each adds."""
     signs = np.uint8(_SIGN_BITS[weight.form.code])
-    blocks = _by_pieces(weight, lambda rows: rows.parts[Part.CODES] ^ signs)
-    return StoredWeight(f"{weight.name}.codes", weight.rows, weight.form.code.size(weight.columns), BYTES, blocks)
+    size = weight.form.code.size(weight.columns)
+    return Repacked(weight, ".codes", Element.I8, size, lambda rows: rows.parts[Part.CODES] ^ signs)
 
 
 def table_bytes(weight: Weight) -> Weight:
@@ -54,19 +52,19 @@ def table_bytes(weight: Weight) -> Weight:
     if weight.form.code is Element.I8:
         return unsigned_codes(weight)
 
-    def paired(rows: Rows) -> Array:
+    def paired(rows: Rows) -> Bytes:
         low, high = np.hsplit(rows.values(Part.CODES).view(np.uint8) + np.uint8(8), 2)
-        return np.asarray(low | high << np.uint8(4))
+        return np.asarray(low | high * np.uint8(16))
 
-    return StoredWeight(f"{weight.name}.codes", weight.rows, weight.columns // 2, BYTES, _by_pieces(weight, paired))
+    return Repacked(weight, ".codes", Element.I8, weight.columns // 2, paired)
 
 
 def half_scales(weight: Weight, block: int) -> Weight:
     """A group of several blocks gives its scale to each."""
-    scales = _by_pieces(weight, lambda rows: rows.values(Part.SCALES).repeat(weight.form.group // block, axis=1))
-    return Dense(f"{weight.name}.scales", weight.rows, weight.columns // block, scales, Element.F16)
 
+    def scales(rows: Rows) -> Bytes:
+        if rows.form.scale is not Element.F16:
+            rows = with_half_scales(weight, rows, rows.values(Part.SCALES))
+        return rows.in_steps(block)[1].view(np.uint8)
 
-def _by_pieces(weight: Weight, take: Callable[[Rows], Array]) -> Callable[[int, int], Array]:
-    """Reads in small pieces. A view with short rows, such as the scales, asks for too many rows to hold at once."""
-    return lambda start, stop: np.concatenate([take(weight.read(*piece)) for piece in weight.pieces(start, stop)])
+    return Repacked(weight, ".scales", Element.F16, weight.columns // block, scales)

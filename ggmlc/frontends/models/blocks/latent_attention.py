@@ -14,7 +14,7 @@ from ggmlc.frontends.models.tracer import Scope
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.weights.form import Element
-from ggmlc.weights.views import Dense
+from ggmlc.weights.views import as_floats
 from ggmlc.weights.weight import Weight
 
 
@@ -82,7 +82,7 @@ class _PerHead(Struct, frozen=True):
     transposed: bool = True
 
     def __call__(self, x: Op) -> Op:
-        floats = Dense.of(self.weight, Element.F16 if self.weight.form.group else Element.F32)
+        floats = as_floats(self.weight, Element.F16 if self.weight.form.group else Element.F32)
         stored = self.weight if self.weight.form.code is Element.F16 else floats
         matrices = ops.Constant(stored, (self.heads, self.weight.rows // self.heads, self.weight.columns))
         return ops.MatMul(x, matrices, self.transposed)

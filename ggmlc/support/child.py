@@ -119,7 +119,8 @@ class Child[T]:
             process = psutil.Process(self._process.pid)
             while not answered.wait(_WATCH_INTERVAL):
                 # On Windows, the Python of a virtual environment is a launcher that starts the real one.
-                if sum(member.memory_info().rss for member in (process, *process.children())) > budget.memory:
+                family = [process, *process.children()] if psutil.WINDOWS else [process]
+                if sum(member.memory_info().rss for member in family) > budget.memory:
                     self._stopped_because = f"needed over {budget.memory >> 20} MiB of memory"
                 elif time.monotonic() > deadline:
                     self._stopped_because = f"did not finish within {budget.seconds:g} seconds"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -24,7 +25,8 @@ from ggmlc.targets import get_target
 from ggmlc.targets.base import Progress
 from ggmlc.targets.session import Runner
 
-_SINGLES, _PIECE, _PROMPTS = 4, 256, 12
+_SINGLES, _PIECE = 4, 256
+_PROMPTS, _PROMPTS_IF_LARGE, _LARGE_MODEL = 12, 4, 2_000_000_000  # the lengths that GenAI is given; parameters
 
 # KL divergences.
 _FAST_TOLERANCE = 0.05  # that a runtime's default precision explains: bfloat16, with activations rounded to 8 bits
@@ -40,7 +42,7 @@ _ONLY_LOSS = "The artefact's own weights cannot be worked out from this file, so
 
 
 def verify_generation(artifact: Artifact, device: str | None, evidence: Evidence, progress: Progress) -> Outcome:
-    progress.stage("Comparing logits")
+    progress.stage("Computing the file's logits")
     model = Model(artifact, device=device)
     trial = Trial(model, evidence.source, evidence.origin)
     comparison, fault = trial.run(evidence, progress)
@@ -85,6 +87,7 @@ class Trial:
             self._limit = self._tolerance if self._against_origin else self._limit
 
     def run(self, evidence: Evidence, progress: Progress) -> tuple[Comparison, Fault | None]:
+        progress.stage("Comparing logits")
         runner, tally = self._session.runner(), Tally()
         answers = list(self._answers(runner))
         for positions, actual in answers:
@@ -98,8 +101,9 @@ class Trial:
         del runner  # the checks below load the model again
         comparison = tally.comparison(self._limit)
         fault = fault or self._too_lossy(comparison)
-        if own:
-            fault = fault or self._wrong_by_default(own) or self._wrong_in_genai(own)
+        if own and not fault:
+            progress.stage("Checking it under the runtime's defaults")
+            fault = self._wrong_by_default(own) or self._wrong_in_genai(own)
         return comparison, fault
 
     def _own_results(self) -> Expected | None:
@@ -183,16 +187,24 @@ class Trial:
     def _wrong_in_genai(self, own: Expected) -> Fault | None:
         """The prompts repeat, extend and shorten one another, which is when a pipeline reuses its cache."""
         first, second = self._requests
-        ends = [*range(0, second.length - 1, second.length // _PROMPTS or 1)]
+        count = _PROMPTS if self._manifest.model.parameters < _LARGE_MODEL else _PROMPTS_IF_LARGE
+        ends = [*range(0, second.length - 1, second.length // count or 1)]
         ends = [first.length - 2, *ends[::2], *ends[::-1]]  # GenAI needs room for one more token in the context
-        for precise, tolerance, share in (True, self._tolerance, 1.0), (False, self._tolerance + _FAST_TOLERANCE, 0.75):
+
+        @cache
+        def shortfalls(precise: bool) -> Array:
             choices = self._session.first_choices([self._text[: end + 1] for end in ends], precise)
-            if choices and np.quantile(own.shortfalls(ends, choices), share) > _SPREADS * math.sqrt(tolerance):
-                how = "" if precise else " at its default precision"
-                return Fault(
-                    f"The artefact's logits are right, but {GENAI} picks wrong tokens{how}. Compile it anew.", GENAI
-                )
-        return None
+            return own.shortfalls(ends, choices) if choices else np.zeros(1)
+
+        strict, lenient = (_SPREADS * math.sqrt(self._tolerance + extra) for extra in (0, _FAST_TOLERANCE))
+        # The model is loaded at full precision only to show whether rounding explains a difference.
+        if shortfalls(False).max() > strict and shortfalls(True).max() > strict:
+            how = ""
+        elif np.quantile(shortfalls(False), 0.75) > lenient:
+            how = " at its default precision"
+        else:
+            return None
+        return Fault(f"The artefact's logits are right, but {GENAI} picks wrong tokens{how}. Compile it anew.", GENAI)
 
     def _answers(self, runner: Runner) -> Iterator[tuple[Array, Array]]:
         """For each request in turn: the positions to compare, and the runner's logits there."""

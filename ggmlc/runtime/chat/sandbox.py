@@ -6,9 +6,6 @@ import re
 import time
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
-from jinja2.sandbox import SandboxedEnvironment
-
 from ggmlc.support.errors import GgmlcError, last_line, quoted
 from ggmlc.tokenizer.limits import MAX_PROMPT_SIZE, too_long_prompt
 
@@ -22,6 +19,8 @@ class TemplateFailure(GgmlcError):
 
 class Sandbox:
     def __init__(self, source: str, seconds: float) -> None:
+        from jinja2.sandbox import SandboxedEnvironment  # the parent, which only names this class, need not load it
+
         self._seconds = seconds
         self._source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
         self._environment = SandboxedEnvironment(
@@ -52,4 +51,4 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise ValueError(message)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ggmlc.runtime.chat.messages import Message, Tool
+from ggmlc.runtime.chat.template import ChatTemplate
 from ggmlc.support.child import Budget, Child, ChildError
 from ggmlc.support.errors import GgmlcError, quoted
 from ggmlc.tokenizer.chat_template import MAX_MEMORY, MAX_SECONDS, TEMPLATE_ADVICE, TEMPLATE_FILE, template_complaint
@@ -65,8 +66,6 @@ def try_template(folder: Path, seconds: float = MAX_SECONDS) -> Verdict:
 
 
 def _own_verdict(folder: Path, seconds: float) -> Verdict:
-    from ggmlc.runtime.chat.template import ChatTemplate  # it loads Jinja, which exporting does not need
-
     template = ChatTemplate.of(folder, seconds)
     assert template
     for chat in _CHATS:

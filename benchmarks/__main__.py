@@ -13,11 +13,12 @@ from benchmarks import lossy, npu
 from benchmarks.families import FAMILIES, family
 from benchmarks.inputs import FOLDER, adapter, model
 from benchmarks.process import GGMLC
-from benchmarks.race import OUT, contender, race
+from benchmarks.race import OUT, ROUNDS, contender, race, rates
 from examples.smollm2 import write_gguf
 from ggmlc.driver import samples
 from ggmlc.support.units import byte_size
 from tests.helpers.cases import KINDS
+from tests.helpers.tiny import NewType
 from tests.helpers.tools import converted
 
 ARTEFACTS = FOLDER / "artefacts"
@@ -55,9 +56,10 @@ def rate_row(work, ours, beside, theirs):
 def convert():
     """OpenVINO 2026.4's frontend is several times faster than 2026.5's on Q4_K. A Python that has it can be named."""
     python = os.environ.get("GGMLC_BENCHMARK_FRONTEND", sys.executable)
-    for shape, kind in [("7B", "Q4_K_M"), ("1B", "Q4_0")]:
+    for shape, kind, rounds in [("7B", "Q4_K_M", ROUNDS), ("1B", "Q4_0", 3 * ROUNDS)]:
         path = model(shape, kind)
-        ours, peer, copy = race(export(path), contender("frontend", path, OUT, python=python), [["cp", path, OUT]])
+        peers = contender("frontend", path, OUT, python=python), [["cp", path, OUT]]
+        ours, peer, copy = race(export(path), *peers, rounds=rounds)
         time_row(f"`export-ir`, {shape} {kind}", ours, "OpenVINO's GGUF frontend", peer)
         time_row("", ours, "`cp`", copy)
 
@@ -69,13 +71,13 @@ def writing_row(work, ours, beside, theirs):
 
 def targets():
     """Without the vendors' compilers."""
-    for shape, names in [("1B", ["gpu", "npu", "ascend", "qnn", "circle"]), ("7B", ["circle"])]:
+    for shape, names, rounds in [("1B", ["gpu", "npu", "ascend", "qnn", "circle"], 7), ("7B", ["qnn", "circle"], 3)]:
         path = model(shape, "Q4_K_M")
         each = (
             contender("qnn_sources", path, OUT) if name == "qnn" else command("compile", path, "-t", name, "-o", OUT)
             for name in names
         )
-        base, *results = race(export(path), *each, rounds=3, warm_up=False)
+        base, *results = race(export(path), *each, rounds=rounds, warm_up=False)
         for name, result in zip(names, results, strict=True):
             writing_row(f"`compile --target {name}`, {shape} Q4_K_M", result, "`export-ir`", base)
 
@@ -85,9 +87,8 @@ def architectures():
     for name, result in zip(list(FAMILIES)[1:], others, strict=True):
         writing_row(f"`export-ir`, {name}", result, "llama", base)
     for name in FAMILIES:
-        pair = contender("genai", compiled(family(name)), 32), contender("llama_cpp", family(name), 32)
-        ours, theirs = (result.figures[1] for result in race(*pair, rounds=1, warm_up=False))
-        rate_row(f"decode, {name}", ours, "llama.cpp", theirs)
+        ours, theirs = rates(16, 3, f"genai={compiled(family(name))}", f"llama.cpp={family(name)}")
+        rate_row(f"decode, {name}", ours[1], "llama.cpp", theirs[1])
 
 
 def verification():
@@ -96,9 +97,9 @@ def verification():
 
 def types():
     results = {}
-    for kind in KINDS:
+    for kind in [*KINDS, *NewType]:
         path = model("1B", kind.name)
-        ours, base = race(export(path), export(model("1B", "Q4_K")), rounds=3)
+        ours, base = race(export(path), export(model("1B", "Q4_K")), rounds=3, warm_up=False)
         results[kind.name] = ours, base
         print(f"{kind.name}: {ours.rate / 1e9:.2f} GB/s, {cost(ours)}", file=sys.stderr)
         if kind.name not in ("Q4_0", "Q4_K"):
@@ -130,14 +131,7 @@ def first_token():
 
 def _generation(kind, length, rounds):
     path = model("1B", kind)
-    results = race(
-        contender("genai", compiled(path), length),
-        contender("genai", path, length),
-        contender("llama_cpp", path, length),
-        rounds=rounds,
-        warm_up=False,
-    )
-    ours, reader, llama = (result.figures for result in results)
+    ours, reader, llama = rates(length, rounds, f"genai={compiled(path)}", f"genai={path}", f"llama.cpp={path}")
     for phase, name in [(1, "decode"), (0, "prefill")]:
         rate_row(f"{name}, 1B {kind}, {length:,} tokens of prompt", ours[phase], "GenAI's GGUF reader", reader[phase])
         rate_row("", ours[phase], "llama.cpp", llama[phase])
@@ -145,7 +139,7 @@ def _generation(kind, length, rounds):
 
 def decode():
     for kind in ("Q4_0", "Q4_K_M"):
-        _generation(kind, 128, 3)
+        _generation(kind, 128, 15)
 
 
 def long_context():
@@ -170,8 +164,8 @@ def start_up():
 
 def experts():
     few, many = (compiled(model("MoE", "Q4_0", used_experts=used)) for used in (4, 32))
-    ours, other = race(contender("genai", few, 32), contender("genai", many, 32), rounds=3, warm_up=False)
-    rate_row("decode, 4 of 64 experts", ours.figures[1], "32 of 64", other.figures[1])
+    ours, other = rates(16, 5, f"genai={few}", f"genai={many}")
+    rate_row("decode, 4 of 64 experts", ours[1], "32 of 64", other[1])
     row("`export-ir`, 64 experts, 2.6B Q4_0", cost(*race(export(model("MoE", "Q4_0")), rounds=3)))
 
 

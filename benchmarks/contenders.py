@@ -7,7 +7,7 @@ import sys
 import time
 
 sys.modules["openvino.tools.ovc"] = None  # spares the peers OpenVINO's usage event, and the time that it takes
-NEW_TOKENS = 48
+NEW_TOKENS = 16
 
 
 def frontend(model, output):
@@ -23,40 +23,55 @@ def genai_first_token(model):
     openvino_genai.LLMPipeline(model, "CPU").generate("Hello", max_new_tokens=1)
 
 
-def _prompt(length):
-    return [300 + index * 7919 % 40_000 for index in range(int(length))]
-
-
-def genai(model, length):
+def _genai_rates(model):
     import numpy
     import openvino
     import openvino_genai
 
     pipeline = openvino_genai.LLMPipeline(model, "CPU")
-    # The warm-up has another prompt, so that the prefix cache cannot serve the timed one.
-    for prompt, count in [(_prompt(length)[:-129:-1], 4), (_prompt(length), NEW_TOKENS)]:
+
+    def rates(prompt):
         ids = openvino.Tensor(numpy.array([prompt]))
-        metrics = pipeline.generate(ids, max_new_tokens=count, ignore_eos=True).perf_metrics
-    print(1000 * len(prompt) / metrics.get_ttft().mean, 1000 / metrics.get_tpot().mean)
+        metrics = pipeline.generate(ids, max_new_tokens=NEW_TOKENS, ignore_eos=True).perf_metrics
+        return 1000 * len(prompt) / metrics.get_ttft().mean, 1000 / metrics.get_tpot().mean
+
+    return rates
 
 
-def llama_cpp(model, length):
+def _llama_cpp_rates(model, length):
     import os
 
     from llama_cpp import Llama
 
     threads = os.cpu_count()
-    llama = Llama(
-        model, n_ctx=int(length) + 128, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
-    )
-    llama.eval(_prompt(16))
-    llama.reset()
-    start = time.perf_counter()
-    llama.eval(_prompt(length))
-    middle = time.perf_counter()
-    for token in _prompt(NEW_TOKENS):
-        llama.eval([token])
-    print(int(length) / (middle - start), NEW_TOKENS / (time.perf_counter() - middle))
+    llama = Llama(model, n_ctx=length + 128, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False)
+
+    def rates(prompt):
+        llama.reset()
+        start = time.perf_counter()
+        llama.eval(prompt)
+        middle = time.perf_counter()
+        for token in prompt[:NEW_TOKENS]:
+            llama.eval([token])
+        return len(prompt) / (middle - start), NEW_TOKENS / (time.perf_counter() - middle)
+
+    return rates
+
+
+def generation(length, rounds, *models):
+    """Prints both rates of each `genai=PATH` or `llama.cpp=PATH`. They take turns, as a machine's speed drifts."""
+    import random
+    import statistics
+
+    rng, length = random.Random(0), int(length)
+    named = (model.split("=", 1) for model in models)
+    engines = [_genai_rates(path) if name == "genai" else _llama_cpp_rates(path, length) for name, path in named]
+    turns = {engine: [] for engine in engines}
+    for count in [NEW_TOKENS] + [length] * int(rounds):
+        prompt = rng.choices(range(300, 40_000), k=count)  # a new one, which no prefix cache can serve
+        for engine in rng.sample(engines, len(engines)):
+            turns[engine].append(engine(prompt))
+    print(*(statistics.median(rates) for _, *timed in turns.values() for rates in zip(*timed, strict=True)))
 
 
 def genai_text(folder, prompt, count):

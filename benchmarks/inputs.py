@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.helpers.tiny import TEMPLATE, Model, Tensor, Type, random_blocks
+from tests.helpers.tiny import TEMPLATE, Model, NewType, Tensor, Type, new_blocks, random_blocks
 
 FOLDER = Path(os.environ.get("GGMLC_BENCHMARK_FOLDER", Path.home() / ".cache" / "ggmlc-benchmarks"))
 
@@ -34,7 +34,7 @@ def _tensor_type(name, layer, layers, quantisation, tied):
     if quantisation == "Q4_0":
         return Type.Q6_K if output else Type.Q4_0
     if quantisation != "Q4_K_M":
-        return Type[quantisation]
+        return (Type.__members__ | NewType.__members__)[quantisation]
     eighth = layers // 8
     favoured = layer is not None and (layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2)
     return Type.Q6_K if output or (favoured and name.startswith(("attn_v", "ffn_down"))) else Type.Q4_K
@@ -79,7 +79,9 @@ def _data(name, sizes, kind):
     if len(sizes) == 1:
         return np.ones(sizes, np.float32)
     rows = (min(int(np.prod(sizes[:-1])), _ROWS_AT_ONCE), sizes[-1])
-    if gguf.GGML_QUANT_SIZES[kind][0] > 1:
+    if isinstance(kind, NewType):
+        some = new_blocks(name, rows, kind, 0.02)
+    elif gguf.GGML_QUANT_SIZES[kind][0] > 1:
         some = random_blocks(name, rows, kind, 0.02)
     else:
         some = gguf.quantize(np.random.default_rng(0).standard_normal(rows, np.float32) * np.float32(0.02), kind)

@@ -15,7 +15,7 @@ import ggmlc
 from benchmarks.inputs import FOLDER, model
 from benchmarks.npu import CONTENDERS, PEER_PYTHON, print_header, print_row, scratch
 from benchmarks.process import GGMLC, run
-from benchmarks.race import contender, race
+from benchmarks.race import rates
 from examples.smollm2 import write_gguf
 from ggmlc.support.openvino_library import ov
 from ggmlc.support.units import byte_size
@@ -107,10 +107,8 @@ def lossy_speed():
     with scratch() as folder:
         cost = run(*GGMLC, "compile", model("1B", "Q8_0"), "--target", "cpu", "-o", folder / "out", "--weights", "int4")
         print(f"Compiled in {cost.seconds:,.0f} s and {byte_size(cost.peak)}.", flush=True)
-        own, reader = race(
-            *(contender("genai", each, 128) for each in (folder / "out", model("1B", "Q4_0"))), rounds=3, warm_up=False
-        )
-        print(f"It decodes {own.figures[1]:.1f} tokens/s, and GenAI's reader {reader.figures[1]:.1f} from Q4_0.")
+        own, reader = rates(128, 5, f"genai={folder / 'out'}", f"genai={model('1B', 'Q4_0')}")
+        print(f"It decodes {own[1]:.1f} tokens/s, and GenAI's reader {reader[1]:.1f} from Q4_0.")
 
 
 BENCHMARKS = [lossy, lossy_speed]

@@ -4,6 +4,7 @@ import os
 import shutil
 import statistics
 import sys
+from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,12 @@ def race(*contenders, rounds=ROUNDS, warm_up=True):
         )
         for own in zip(*turns, strict=True)
     ]
+
+
+def rates(length, rounds, *models):
+    """Tokens a second for prefill and for decoding, of each model."""
+    (result,) = race(contender("generation", length, rounds, *models), rounds=1, warm_up=False)
+    return list(batched(result.figures, 2, strict=True))
 
 
 def _turn(commands):

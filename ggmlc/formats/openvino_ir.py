@@ -78,6 +78,12 @@ class Network:
         """Add a standard op with one output, of its first input's element type unless told otherwise."""
         return self.layer(kind, f"opset{opset}", inputs, [element or inputs[0].element], attributes)[0]
 
+    def convert(self, x: Port, element: str) -> Port:
+        return x if x.element == element else self.op("Convert", 1, x, element=element, destination_type=element)
+
+    def concat(self, axis: int, *parts: Port) -> Port:
+        return self.op("Concat", 1, *parts, axis=axis)
+
     def parameter(self, name: str, element: str, shape: Dimensions) -> Port:
         attributes = {"shape": shape_text(shape), "element_type": element}
         return self.named(self.layer("Parameter", "opset1", [], [element], attributes, name)[0], name)

@@ -69,6 +69,9 @@ class Graph:
     def weights(self) -> tuple[Weight, ...]:
         return tuple(dict.fromkeys(weight for node in self.nodes if (weight := weight_of(node))))
 
+    def has(self, kind: type[Op]) -> bool:
+        return any(isinstance(node, kind) for node in self.nodes)
+
     def rewritten(self, rule: Callable[[Op], Op]) -> Graph:
         """Apply a rule to every op. The rule sees the op with its operands already rewritten."""
         new: dict[Op, Op] = {}

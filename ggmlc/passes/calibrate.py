@@ -78,7 +78,7 @@ def _work(graph: Graph, site: Site, tokens: int) -> int:
 
 class _Calibration:
     def __init__(self, graph: Graph, texts: Array, folder: Path, map_batches: Map) -> None:
-        mixture = any(isinstance(node, ops.ExpertLinear) for node in graph.nodes)
+        mixture = graph.has(ops.ExpertLinear)
         step = max((_MIXTURE_BATCH_TOKENS if mixture else _BATCH_TOKENS) // texts.shape[1], 1)
         batches = [first_feeds(graph, texts[start : start + step]) for start in range(0, len(texts), step)]
         stateless = Graph(graph.results, layers=graph.layers)

@@ -5,8 +5,8 @@ import numpy as np
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.ir.types import require
-from ggmlc.passes.float16 import FLOAT16_MAX
 from ggmlc.passes.made_ops import Exp
+from ggmlc.weights.form import FLOAT16_MAX
 from ggmlc.weights.views import Dense
 
 _NORMAL_LOGIT, _NORMAL_RANGE = (1.5950158, 0.0740113, -0.00070303), 6.0  # the coefficients of x, x³ and x⁵
@@ -98,6 +98,6 @@ def attention(op: ops.Attention) -> Op:
 def _with_zero_row(values: Op) -> Op:
     """It joins the cache and the new rows in the same step, so the cache is copied only once."""
     heads, size = values.size(1), values.width
-    zeros = Dense("zeros", heads, size, lambda start, stop: np.zeros((stop - start, size), np.float32))
+    zeros = Dense.holding("zeros", np.zeros((heads, size)))
     parts = values.parts if isinstance(values, ops.Concat) and values.axis == 2 else (values,)
     return ops.Concat((*parts, ops.Constant(zeros, (1, heads, 1, size))), 2)

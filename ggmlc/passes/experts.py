@@ -11,7 +11,6 @@ from ggmlc.passes.made_ops import ExpertMatrices, Leading
 from ggmlc.weights.views import RowRange
 from ggmlc.weights.weight import Weight
 
-_EXPERTS_FIRST, _SWAP_LAST = (0, 2, 1, 3), (0, 1, 3, 2)
 _IN_USE = Symbolic(("experts",))
 
 
@@ -27,7 +26,7 @@ def run_all_experts(graph: Graph, one_by_one: Callable[[Weight], bool] = lambda 
         if op.x.size(2) == 1:
             side_by_side: Op = ops.Linear(ops.Reshape(op.x, 2, (-1,)), op.weight)
         elif one_by_one(op.weight):
-            inputs, width = ops.Reshape(_dealt(op.x, choices), 2, (-1,)), op.weight.columns
+            inputs, width = ops.Reshape(dealt(op.x, choices), 2, (-1,)), op.weight.columns
             products = (
                 ops.Linear(ops.Slice(inputs, index * width, (index + 1) * width), matrix)
                 for index, matrix in enumerate(RowRange.equal_parts(op.weight, op.experts))
@@ -35,8 +34,8 @@ def run_all_experts(graph: Graph, one_by_one: Callable[[Weight], bool] = lambda 
             side_by_side = ops.Concat(tuple(products), 2)
         else:
             matrices = ops.Constant(op.weight, (op.experts, op.width, op.weight.columns))
-            batch = ops.MatMul(ops.Transpose(_dealt(op.x, choices), _EXPERTS_FIRST), matrices, transposed=True)
-            return ops.MatMul(choices, ops.Transpose(batch, _EXPERTS_FIRST))
+            batch = ops.MatMul(ops.swapped(dealt(op.x, choices), 1, 2), matrices, transposed=True)
+            return ops.MatMul(choices, ops.swapped(batch, 1, 2))
         return ops.MatMul(choices, ops.Reshape(side_by_side, 2, (op.experts, op.width)))
 
     return graph.rewritten(rule)
@@ -64,13 +63,13 @@ def gather_experts(graph: Graph) -> Graph:
         if isinstance(tokens, int):
             return op
         gathered, choices = in_use(op.chosen, op.experts)
-        inputs = op.x if op.x.size(2) == 1 else _dealt(op.x, choices)
+        inputs = op.x if op.x.size(2) == 1 else dealt(op.x, choices)
         products = ops.MatMul(ExpertMatrices(gathered, op.weight, op.experts), ops.Transpose(inputs, (0, 2, 3, 1)))
         return ops.MatMul(choices, ops.Transpose(products, (0, 3, 1, 2)))
 
     return graph.rewritten(rule)
 
 
-def _dealt(x: Op, choices: Op) -> Op:
+def dealt(x: Op, choices: Op) -> Op:
     """[batch, tokens, experts, width], with zeros for an expert that a token has not chosen."""
-    return ops.MatMul(ops.Transpose(choices, _SWAP_LAST), x)
+    return ops.MatMul(ops.swapped(choices, 2, 3), x)

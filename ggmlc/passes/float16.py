@@ -14,7 +14,6 @@ from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
 from ggmlc.weights.views import Dense
 
-FLOAT16_MAX = float(np.finfo(np.float16).max)
 # A power of two, so that dividing by it changes no digit. A larger one would push small activations into subnormals.
 STREAM_DIVISOR = 8
 

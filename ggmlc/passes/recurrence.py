@@ -15,8 +15,6 @@ from ggmlc.ir.node import Array, Op, Result
 from ggmlc.passes.made_ops import Exp, Leading
 from ggmlc.weights.views import Dense
 
-_HEADS_FIRST, _SWAP_TOKENS_AND_CHANNELS = (0, 2, 1, 3), (0, 2, 1)
-
 Relation = Callable[[Array, Array], Array]  # between a row's token and a column's
 
 
@@ -98,7 +96,7 @@ class _Decays(NamedTuple):
 
     def next_state(self, state: Op, rows: Op, columns: Op) -> Op:
         """Each token adds the outer product of its two vectors."""
-        written = ops.MatMul(ops.Transpose(ops.Multiply(rows, self.until_end), (0, 1, 3, 2)), columns)
+        written = ops.MatMul(ops.swapped(ops.Multiply(rows, self.until_end), 2, 3), columns)
         return ops.Add(ops.Multiply(state, self.whole), written)
 
 
@@ -112,12 +110,11 @@ def _selective_scan(op: ops.SelectiveScan, step: _Step) -> tuple[Op, Op]:
         return ops.Reshape(x, 0, (1, op.values.size(2), -1, x.width))
 
     queries, keys, values, logarithms = (
-        by_group(ops.Transpose(x, _HEADS_FIRST))
-        for x in (op.queries, op.keys, op.values, ops.Unsqueeze(op.log_decay, 3))
+        by_group(ops.swapped(x, 1, 2)) for x in (op.queries, op.keys, op.values, ops.Unsqueeze(op.log_decay, 3))
     )
     state, decays = by_group(op.state), _Decays.of(logarithms, step)
     outputs = decays.outputs(ops.MatMul(queries, state, transposed=True), queries, keys, values)
-    return ops.Transpose(by_head(outputs), _HEADS_FIRST), by_head(decays.next_state(state, values, keys))
+    return ops.swapped(by_head(outputs), 1, 2), by_head(decays.next_state(state, values, keys))
 
 
 def _delta_rule(op: ops.DeltaRule, step: _Step) -> tuple[Op, Op]:
@@ -126,12 +123,12 @@ def _delta_rule(op: ops.DeltaRule, step: _Step) -> tuple[Op, Op]:
 
     def with_length(x: Op, length: float) -> Op:
         """The norm is of a multiple of x, because a fraction of epsilon would vanish in float16."""
-        gains = Dense("length", 1, size, lambda start, stop: np.full((1, size), length * size**-0.5, np.float32))
+        gains = Dense.holding("length", np.full((1, size), length * size**-0.5))
         return ops.RmsNorm(ops.scaled(x, size**0.5), ops.Constant(gains, (size,)), op.epsilon)
 
     vectors = with_length(op.queries, size**-0.5), with_length(op.keys, 1), op.values
     gates = ops.Unsqueeze(op.rate, 3), ops.Unsqueeze(op.log_decay, 3)
-    queries, keys, values, rates, logarithms = (ops.Transpose(x, _HEADS_FIRST) for x in (*vectors, *gates))
+    queries, keys, values, rates, logarithms = (ops.swapped(x, 1, 2) for x in (*vectors, *gates))
     decays = _Decays.of(logarithms, step)
     written: Op = ops.Multiply(
         ops.Subtract(values, ops.Multiply(ops.MatMul(keys, op.state), decays.since_start)), rates
@@ -140,7 +137,7 @@ def _delta_rule(op: ops.DeltaRule, step: _Step) -> tuple[Op, Op]:
         overlaps = ops.Multiply(ops.MatMul(ops.Multiply(keys, rates), keys, transposed=True), decays.between)
         written = ops.MatMul(_triangular_inverse(overlaps, step), written)
     outputs = decays.outputs(ops.MatMul(queries, op.state), queries, keys, written)
-    return ops.Transpose(outputs, _HEADS_FIRST), decays.next_state(op.state, keys, written)
+    return ops.swapped(outputs, 1, 2), decays.next_state(op.state, keys, written)
 
 
 def _triangular_inverse(matrix: Op, step: _Step) -> Op:
@@ -161,7 +158,7 @@ def _convolution(op: ops.CausalConvolution, step: _Step) -> tuple[Op, Op]:
         return ops.Reshape(ops.Slice(x, tap, tap + 1), 0, (1, 1, -1))
 
     taps = op.kernel.width
-    inputs: Op = ops.Transpose(op.x, _SWAP_TOKENS_AND_CHANNELS)
+    inputs: Op = ops.swapped(op.x, 1, 2)
     outputs: Op = ops.Multiply(inputs, column(op.kernel, taps - 1))
     history = [ops.MatMul(step.last, inputs)]
     for tap in reversed(range(taps - 1)):
@@ -169,6 +166,6 @@ def _convolution(op: ops.CausalConvolution, step: _Step) -> tuple[Op, Op]:
         outputs = ops.Add(outputs, ops.Multiply(inputs, column(op.kernel, tap)))
         history.insert(0, ops.MatMul(step.last, inputs))
     return (
-        ops.Transpose(outputs, _SWAP_TOKENS_AND_CHANNELS),
-        ops.Transpose(ops.Concat(tuple(history), 1), _SWAP_TOKENS_AND_CHANNELS),
+        ops.swapped(outputs, 1, 2),
+        ops.swapped(ops.Concat(tuple(history), 1), 1, 2),
     )

@@ -11,6 +11,8 @@ from ggmlc.ir.node import Array
 from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.feeds import Execute
 
+FLOAT16_TOLERANCE = 1e-2  # a device rounds every result to float16, where the CPU keeps most in float32
+
 
 class Runner(Protocol):
     """Feeds tokens to a model, and holds the state of one text."""

@@ -71,6 +71,7 @@ def decoded_texts(vocabulary: Vocabulary) -> Strings:
     tokens, model, kinds = vocabulary.tokens, vocabulary.model, vocabulary.kinds
     texts = from_byte_alphabet(tokens) if isinstance(model, BytePairs) and model.byte_level else _with_spaces(tokens)
     texts = with_bytes(texts, {value: at for value, at in byte_tokens(tokens).items() if kinds[at] == Kind.BYTE})
-    literal = np.union1d(vocabulary.special_tokens, np.flatnonzero(texts.sizes == 0))
+    literal = texts.sizes == 0
+    literal[vocabulary.special_tokens] = True
     texts = texts.replace(literal, tokens.take(literal).packed())
     return Strings(texts.data, texts.begins, np.where(kinds == Kind.UNUSED, texts.begins, texts.ends))

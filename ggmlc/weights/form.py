@@ -16,6 +16,7 @@ from ggmlc.weights.lanes import Lanes
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
+FLOAT16_MAX = float(np.finfo(np.float16).max)
 STEP = 32  # numbers that a kernel takes at a time, where no block decides that
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ggmlc.support.errors import UnsupportedModelError, quoted
 from ggmlc.weights.bits import pack
-from ggmlc.weights.form import STEP, Element, Floats, Form, Part, Rows
+from ggmlc.weights.form import FLOAT16_MAX, STEP, Element, Floats, Form, Part, Rows
 from ggmlc.weights.kernel import Kernel
 from ggmlc.weights.loss import LossyWeight, dot
 from ggmlc.weights.weight import Weight
@@ -14,7 +14,7 @@ from ggmlc.weights.weight import Weight
 _REACHES = np.linspace(7.5, 8.5, 4, dtype=np.float32)
 _REACHES_IN_GROUPS, _REACHES_IN_ROWS = (np.geomspace(7, most, 8, dtype=np.float32) for most in (11, 18))
 _WIDEST_GROUP = 128  # a wider one has a row's long tail of large weights
-_SMALLEST_HALF, _LARGEST_HALF = np.float32(2.0**-24), np.float32(65504)
+_SMALLEST_HALF = np.float32(2.0**-24)
 _pack_nibbles = Kernel(lambda codes: [pack(codes, 4)], 2 * STEP)
 
 
@@ -38,7 +38,7 @@ class Requantized(LossyWeight):
 
     def storable(self, scales: Floats) -> Floats:
         """The nearest float16 values, none of which is zero."""
-        if not abs(scales).max() <= _LARGEST_HALF:
+        if not abs(scales).max() <= FLOAT16_MAX:
             raise UnsupportedModelError(
                 f"The tensor {quoted(self.name)} is too large for float16 scales.", "Keep it exact."
             )

@@ -129,6 +129,10 @@ class Dense(Weight):
         self.form = Form(element)
         self._compute = compute
 
+    @classmethod
+    def holding(cls, name: str, matrix: NDArray[Any]) -> Dense:
+        return cls(name, len(matrix), matrix.shape[1], lambda start, stop: matrix[start:stop])
+
     def read(self, start: int, stop: int) -> Rows:
         return float_rows(self, self._compute(start, stop))
 

@@ -1,4 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -6,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ggmlc.artifact.datafile import DataFile
+from ggmlc.artifact.datafile import DataFile, write_files
 from ggmlc.support.errors import DamagedModelError
 from ggmlc.weights.form import Element, Form, Part
 from ggmlc.weights.formats import FORMATS
 from ggmlc.weights.loss import relative_error
 from ggmlc.weights.quantizer import Requantized, best_scales
-from ggmlc.weights.views import Offsets, Stacked, Widened, WithoutOffsets
+from ggmlc.weights.views import Offsets, Stacked, Widened, WithoutOffsets, as_floats
 from ggmlc.weights.weight import StoredWeight
 from tests.helpers.cases import KINDS
 from tests.helpers.tiny import NewType, Tensor, Type, seeded
@@ -112,6 +114,30 @@ def test_the_data_file_holds_each_plane_once_and_its_checksum_notices_any_change
         for place in (0, 10, len(content) // 2, len(content) - 1):
             path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
             assert not checksum.matches(path, pool)
+
+
+def test_files_that_hold_views_of_a_weight_read_it_once_and_are_closed_as_they_fill(tmp_path, monkeypatch):
+    base, _ = stored(Type.Q4_K, rows=9000)
+    read, opened, most_open = [], [], []
+    counted = replace(base, blocks=lambda start, stop: read.append(stop - start) or base.blocks(start, stop))
+    views = [Widened(WithoutOffsets(counted), Element.I8), as_floats(Offsets(counted), Element.F32)]
+    views += [stored(Type.Q4_0)[0] for _ in range(100)]
+    files = {tmp_path / str(index): DataFile(alignment=1) for index in range(len(views))}
+    for data, view in zip(files.values(), views, strict=True):
+        data.place(view.plane(Part.CODES))
+
+    def noted(path, mode, plain=Path.open):
+        opened.append(plain(path, mode))
+        most_open.append(sum(not file.closed for file in opened))
+        return opened[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", noted)
+        write_files(files, lambda size: None)
+    assert sum(read) == base.rows and len(read) > 1
+    assert max(most_open) < 20 and all(file.closed for file in opened)
+    for path, view in zip(files, views, strict=True):
+        assert path.read_bytes() == view.read(0, view.rows).parts[Part.CODES].tobytes()
 
 
 def test_the_scale_search_beats_plain_rounding_and_reports_its_error():

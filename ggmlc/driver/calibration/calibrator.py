@@ -16,10 +16,11 @@ from ggmlc.driver.verify.requests import compared_positions, requests_for, sampl
 from ggmlc.ir.program import Program
 from ggmlc.passes import run_passes
 from ggmlc.passes.calibrate import calibrate, calibration_work
-from ggmlc.passes.float16 import FLOAT16_MAX, STREAM_DIVISOR
+from ggmlc.passes.float16 import STREAM_DIVISOR
 from ggmlc.passes.spaces import Product
 from ggmlc.runtime.tokenizer import Tokenizer
 from ggmlc.targets.base import Progress
+from ggmlc.weights.form import FLOAT16_MAX
 
 _MEASURED_TOKENS, _POSITIONS_AT_ONCE = 384, 96
 _TOKENS_PER_COLUMN = 8  # more would gain a small model little

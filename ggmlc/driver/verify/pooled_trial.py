@@ -17,11 +17,11 @@ from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Array
 from ggmlc.ir.ops.arithmetic import sigmoid
 from ggmlc.ir.program import Task
-from ggmlc.passes.float16 import FLOAT16_MAX
 from ggmlc.runtime.framing import filled, framed
 from ggmlc.runtime.model import Model
 from ggmlc.targets import get_target
 from ggmlc.targets.base import Progress
+from ggmlc.weights.form import FLOAT16_MAX
 
 # Relative errors. Between unit vectors, an error of e is a cosine of 1 - e * e / 2.
 _FAST_TOLERANCE = 0.05  # that a runtime's default precision explains: bfloat16

@@ -19,11 +19,11 @@ from ggmlc.driver.verify.requests import compared_positions, for_emulator, reque
 from ggmlc.driver.verify.text_measure import measure_text
 from ggmlc.driver.verify.tokenizer_check import tokenizer_fault
 from ggmlc.ir.node import Array
-from ggmlc.passes.float16 import FLOAT16_MAX
 from ggmlc.runtime.model import Model
 from ggmlc.targets import get_target
 from ggmlc.targets.base import Progress
 from ggmlc.targets.session import Runner
+from ggmlc.weights.form import FLOAT16_MAX
 
 _SINGLES, _PIECE = 4, 256
 _PROMPTS, _PROMPTS_IF_LARGE, _LARGE_MODEL = 12, 4, 2_000_000_000  # the lengths that GenAI is given; parameters

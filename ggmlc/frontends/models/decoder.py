@@ -52,5 +52,5 @@ def _without_suppressed(metadata: Metadata, logits: Op) -> Op:
         raise metadata.invalid(_SUPPRESSED, "a list of token ids")
     if not (banned := np.isin(np.arange(logits.width), ids)).any():
         return logits
-    bias = Dense("suppressed", 1, logits.width, lambda start, stop: banned[None] * np.float32(ops.MASKED))
+    bias = Dense.holding("suppressed", banned[None] * np.float32(ops.MASKED))
     return ops.Add(logits, ops.Constant(bias, (logits.width,)))

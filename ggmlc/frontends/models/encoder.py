@@ -67,7 +67,7 @@ def _projected(scope: Scope, x: Op) -> Op:
     """The dense layers that Sentence Transformers may put after the pooling."""
     for name in ("dense_2", "dense_3"):
         if scope.has(f"{name}.weight"):
-            x = scope.dense(name, scope.shape(f"{name}.weight")[0], x.width)(x)
+            x = scope.projected(name, x)
     return x
 
 

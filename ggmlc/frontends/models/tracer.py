@@ -147,6 +147,10 @@ class Scope(Struct, frozen=True):
     def dense(self, name: str, rows: int, columns: int) -> Projection:
         return self.tracer.projections.dense(self.name(name), rows, columns)
 
+    def projected(self, name: str, x: Op) -> Op:
+        """With as many outputs as its tensor has."""
+        return self.dense(name, self.shape(f"{name}.weight")[0], x.width)(x)
+
     def gate(self, name: str, rows: int, columns: int) -> Projection:
         return self.tracer.projections.gate(self.name(name), rows, columns)
 

@@ -50,7 +50,7 @@ from ggmlc.ir.ops.pictures import (
     WithinPictures,
 )
 from ggmlc.ir.ops.recurrent import CausalConvolution, DeltaRule, RealTokens, SelectiveScan
-from ggmlc.ir.ops.tensor import Concat, Constant, Input, Reshape, Scalar, Slice, Take, Transpose, Unsqueeze
+from ggmlc.ir.ops.tensor import Concat, Constant, Input, Reshape, Scalar, Slice, Take, Transpose, Unsqueeze, swapped
 from ggmlc.ir.ops.weighted import Embedding, ExpertLinear, Linear, one_hot
 from ggmlc.ir.ops.whole_text import Pooling, PoolingWeights, Positions, TwoWayMask
 
@@ -119,4 +119,5 @@ __all__ = [
     "WithinPictures",
     "one_hot",
     "scaled",
+    "swapped",
 ]

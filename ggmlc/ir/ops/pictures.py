@@ -7,6 +7,7 @@ import numpy as np
 from ggmlc.ir.node import Array, Op, Values
 from ggmlc.ir.ops.arithmetic import Unary
 from ggmlc.ir.ops.attention import Mask, additive
+from ggmlc.ir.ops.whole_text import token_positions
 from ggmlc.ir.types import Kind, Length, Symbolic, TensorType, require
 
 _REAL_PATCHES, _MERGED = Symbolic(("real_patches",)), Symbolic(("merged",))
@@ -79,7 +80,7 @@ class CountedPositions(Op):
         return self.ids.type
 
     def evaluate(self, value: Values) -> Array:
-        return np.asarray((value(self.present).cumsum(1) - 1).clip(min=0)[:, -value(self.ids).shape[1] :])
+        return token_positions(value(self.present))[:, -value(self.ids).shape[1] :]
 
 
 class WithinPictures(Mask):

@@ -107,6 +107,12 @@ class Transpose(Op):
         return value(self.x).transpose(self.order)
 
 
+def swapped(x: Op, first: int, second: int) -> Op:
+    order = list(range(x.rank))
+    order[first], order[second] = order[second], order[first]
+    return Transpose(x, tuple(order))
+
+
 class Slice(Op):
     """A range of the last axis."""
 

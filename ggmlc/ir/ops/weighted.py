@@ -31,8 +31,7 @@ class Embedding(Op):
 
 
 def one_hot(indices: Op, count: int) -> Op:
-    identity = np.eye(count, dtype=np.float32)
-    return Embedding(indices, Dense("one_hot", count, count, lambda start, stop: identity[start:stop]))
+    return Embedding(indices, Dense.holding("one_hot", np.eye(count, dtype=np.float32)))
 
 
 class Linear(Op):

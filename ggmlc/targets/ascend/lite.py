@@ -16,8 +16,8 @@ from ggmlc.targets.ascend.atc import cache_lengths
 from ggmlc.targets.ascend.bundle import Bundle
 from ggmlc.targets.child_session import ChildSession
 from ggmlc.targets.host_cache import HostCacheSession
-from ggmlc.targets.onnx.session import DEVICE_TOLERANCE, Float16Session
-from ggmlc.targets.session import Device
+from ggmlc.targets.onnx.session import Float16Session
+from ggmlc.targets.session import FLOAT16_TOLERANCE, Device
 
 
 def lite_session(artifact: Artifact, bundle: Bundle, path: Path, cache: HostCache) -> ChildSession:
@@ -36,7 +36,7 @@ def _open(artifact: Artifact, bundle: Bundle, path: Path, cache: HostCache) -> H
     return Float16Session(
         artifact,
         _LiteModel(bundle, path).execute,
-        tolerance=DEVICE_TOLERANCE,
+        tolerance=FLOAT16_TOLERANCE,
         notes=["Running the OM through MindSpore Lite. ggmlc has been tested only with a mock of it."],
         packages=("mindspore-lite",),
         device=Device("NPU", artifact.manifest.options.soc or "Ascend"),

@@ -26,10 +26,8 @@ def _embedding_from_bytes(net: Builder, op: ops.Embedding) -> Port:
     weight, kept = op.weight, [0] * op.ids.rank
     ids = net.convert(net[op.ids], "i32")
 
-    def rows(part: Part, element: str, width: int) -> Port:
-        table = net.stored(
-            net.data.place(weight.plane(part)), element, (weight.rows, width), f"{weight.name}/{part.value}"
-        )
+    def rows(part: Part, width: int, element: str = "") -> Port:
+        table = net.plane(weight, part, (weight.rows, width), element)
         return net.unsqueeze(net.convert(net.gather(table, ids), "f32"), -1)
 
     def floored(x: Port, divisor: int) -> Port:
@@ -38,11 +36,11 @@ def _embedding_from_bytes(net: Builder, op: ops.Embedding) -> Port:
     def less_sixteen(x: Port, times: Port) -> Port:
         return net.binary("Subtract", x, net.binary("Multiply", times, net.floats(16)))
 
-    pairs = rows(Part.CODES, "i8", weight.columns // 2)
+    pairs = rows(Part.CODES, weight.columns // 2, "i8")
     high = floored(pairs, 16)
     unsigned_low = less_sixteen(pairs, high)
     codes = net.concat(-1, less_sixteen(unsigned_low, floored(unsigned_low, 8)), high)
-    scales = rows(Part.SCALES, weight.form.scale.label, weight.columns // weight.form.group)
+    scales = rows(Part.SCALES, weight.columns // weight.form.group)
     values = net.binary("Multiply", net.reshape(codes, [*kept, -1, weight.form.group]), scales)
     return net.reshape(values, [*kept, weight.columns])
 

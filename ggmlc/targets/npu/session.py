@@ -19,7 +19,6 @@ from ggmlc.targets.npu.pipeline import CONTINUOUS_PREFILL, ON_CPU, read_properti
 from ggmlc.targets.openvino import session
 from ggmlc.targets.openvino.encoding import BatchEncoder
 from ggmlc.targets.openvino.session import (
-    FLOAT16_TOLERANCE,
     PRECISE_CPU,
     OpenVinoRunner,
     feeds_for,
@@ -28,7 +27,7 @@ from ggmlc.targets.openvino.session import (
     reported,
     tower_executor,
 )
-from ggmlc.targets.session import Device, Encoder, Runner, Session
+from ggmlc.targets.session import FLOAT16_TOLERANCE, Device, Encoder, Runner, Session
 
 _CPU_TOLERANCE = 1e-3  # the pipeline rounds some float weights to float16 even there
 _IN_FLOAT32 = {"NPUW_F16IC": "NO", "KV_CACHE_PRECISION": "f32"}  # between partitions, and in the KV cache

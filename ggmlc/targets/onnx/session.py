@@ -15,10 +15,9 @@ from ggmlc.support.errors import DamagedArtifactError, quoted, vendor_errors
 from ggmlc.support.extras import missing_extra
 from ggmlc.targets.host_cache import Allocate, Execute, HostCacheSession
 from ggmlc.targets.onnx.files import resolve_locations
-from ggmlc.targets.session import Device
+from ggmlc.targets.session import FLOAT16_TOLERANCE, Device
 
 CPU_TOLERANCE = 1e-3
-DEVICE_TOLERANCE = 1e-2  # an NPU rounds every result to float16, where the CPU keeps most in float32
 _CANN, _CPU = "CANNExecutionProvider", "CPUExecutionProvider"
 _PACKAGES = ("onnxruntime", "onnxruntime-cann")
 _FATAL_ONLY = 4
@@ -78,7 +77,7 @@ def onnx_runtime_session(artifact: Artifact, model: ModelProto) -> Float16Sessio
 
     device = Device("NPU", "Ascend") if _CANN in session.get_providers() else None
     if device:
-        tolerance, note = DEVICE_TOLERANCE, "Running the ONNX graph through ONNX Runtime's CANN provider."
+        tolerance, note = FLOAT16_TOLERANCE, "Running the ONNX graph through ONNX Runtime's CANN provider."
     else:
         tolerance, note = CPU_TOLERANCE, "Running the ONNX graph on the CPU, through ONNX Runtime."
     return Float16Session(

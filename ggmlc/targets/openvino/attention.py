@@ -43,10 +43,9 @@ def rotary(net: Builder, op: ops.Rotary, turn: Callable[[Builder, Port, int], Po
 def causal_mask(net: Builder, op: ops.CausalMask) -> Port:
     """Computed from shapes and `attention_mask`. Positions would not do, because NPUW pads its inputs."""
     present = net[op.present]
-    new = net.op("Negative", 1, net.length(net[op.ids], [1]))
 
     def as_keys_and_queries(per_slot: Port) -> tuple[Port, Port]:
-        return net.unsqueeze(per_slot, [1, 2]), net.unsqueeze(net.slice(per_slot, 1, new), [1, 3])
+        return net.unsqueeze(per_slot, [1, 2]), net.unsqueeze(net.for_new_tokens(per_slot, net[op.ids]), [1, 3])
 
     slots = net.indices(present, 1)
     causal = net.compare("LessEqual", *as_keys_and_queries(net.unsqueeze(slots, 0)))

@@ -32,9 +32,6 @@ class Builder(Network, Lowering[Port]):
     def floats(self, value: float | Sequence[float], rank: int = 0) -> Port:
         return self.constant(np.array(value, np.float32, ndmin=rank))
 
-    def convert(self, x: Port, element: str) -> Port:
-        return x if x.element == element else self.op("Convert", 1, x, element=element, destination_type=element)
-
     def binary(self, kind: str, left: Port, right: Port) -> Port:
         return self.op(kind, 1, left, right, auto_broadcast="numpy")
 
@@ -50,15 +47,16 @@ class Builder(Network, Lowering[Port]):
     def transpose(self, x: Port, order: Sequence[int]) -> Port:
         return self.op("Transpose", 1, x, self.ints(order))
 
-    def concat(self, axis: int, *parts: Port) -> Port:
-        return self.op("Concat", 1, *parts, axis=axis)
-
     def gather(self, x: Port, indices: Port, axis: int = 0) -> Port:
         return self.op("Gather", 8, x, indices, self.ints(axis), batch_dims=0)
 
     def slice(self, x: Port, axis: int, start: int | Port, stop: int = END) -> Port:
         first = start if isinstance(start, Port) else self.ints([start])
         return self.op("Slice", 8, x, first, self.ints([stop]), self.ints([1]), self.ints([axis]))
+
+    def for_new_tokens(self, per_slot: Port, ids: Port) -> Port:
+        """The last slots of [batch, slots], as many as there are ids."""
+        return self.slice(per_slot, 1, self.once(("new", ids), lambda: self.op("Negative", 1, self.length(ids, [1]))))
 
     def sum(self, x: Port, axis: int, keep: bool = False) -> Port:
         return self.op("ReduceSum", 1, x, self.ints([axis]), keep_dims=keep)
@@ -74,6 +72,10 @@ class Builder(Network, Lowering[Port]):
 
     def running_sum(self, x: Port, axis: int) -> Port:
         return self.op("CumSum", 3, x, self.ints(axis), exclusive=False, reverse=False)
+
+    def token_positions(self, present: Port) -> Port:
+        before = self.binary("Subtract", self.running_sum(present, 1), self.ints(1))
+        return self.binary("Maximum", before, self.ints(0))
 
     def broadcast(self, x: Port, shape: Port) -> Port:
         return self.op("Broadcast", 3, x, shape, mode="bidirectional")
@@ -101,22 +103,22 @@ class Builder(Network, Lowering[Port]):
         shape = tuple(shape) or (weight.rows, weight.columns)
         return self.once((weight, shape), lambda: self._decompressed(weight, shape))
 
+    def plane(self, weight: Weight, part: Part, shape: Sequence[int], element: str = "") -> Port:
+        extent = self.data.place(weight.plane(part))
+        return self.stored(extent, element or weight.form.element(part).label, shape, f"{weight.name}/{part.value}")
+
     def _decompressed(self, weight: Weight, shape: tuple[int, ...]) -> Port:
         form = weight.form
 
-        def stored(part: Part, shape: Sequence[int]) -> Port:
-            extent = self.data.place(weight.plane(part))
-            return self.stored(extent, form.element(part).label, shape, f"{weight.name}/{part.value}")
-
         if not form.group:
-            plain = stored(Part.CODES, shape)
+            plain = self.plane(weight, Part.CODES, shape)
             return plain if form.code is Element.F32 else self.marked(self.convert(plain, "f32"), "decompression")
         groups = shape[:-1] if form.group == weight.columns else (*shape[:-1], weight.columns // form.group)
         element = "f16" if form.scale is Element.F16 else "f32"
-        values = self.convert(stored(Part.CODES, (*groups, form.group)), element)
+        values = self.convert(self.plane(weight, Part.CODES, (*groups, form.group)), element)
         if form.code is Element.U2:
             values = self.binary("Subtract", values, self.constant(np.ones([1] * (len(groups) + 1), np.float16)))
-        values = self.binary("Multiply", values, self.convert(stored(Part.SCALES, (*groups, 1)), element))
+        values = self.binary("Multiply", values, self.convert(self.plane(weight, Part.SCALES, (*groups, 1)), element))
         if len(groups) == len(shape):
             values = self.op("Reshape", 1, values, self.ints(shape), special_zero=False)
         return self.convert(values, "f32")

@@ -12,7 +12,7 @@ import numpy as np
 from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
-from ggmlc.passes.experts import run_all_experts
+from ggmlc.passes.experts import dealt, run_all_experts
 from ggmlc.targets.openvino.experts import outputs_and_shares
 from ggmlc.weights.form import Rows
 from ggmlc.weights.weight import Weight
@@ -31,9 +31,8 @@ def merge_experts(graph: Graph) -> Graph:
             case ops.Multiply(left=left, right=factors) if factors.shape[-1:] in ((), (1,)):
                 return weighted_sum(left, ops.Multiply(shares, factors))
             case ops.ExpertLinear(x=x, chosen=chosen, weight=weight, experts=experts):
-                choices = ops.Transpose(ops.Multiply(one_hot(chosen, experts), shares), (0, 1, 3, 2))
-                dealt = ops.MatMul(choices, x)  # zeros for an expert that was not chosen
-                return ops.Linear(ops.Reshape(dealt, 2, (-1,)), SideBySide(weight, experts))
+                inputs = dealt(x, ops.Multiply(one_hot(chosen, experts), shares))
+                return ops.Linear(ops.Reshape(inputs, 2, (-1,)), SideBySide(weight, experts))
         return ops.Sum(ops.Multiply(outputs, shares), 2)
 
     def rule(node: Op) -> Op:

@@ -1,12 +1,7 @@
 """Finds the mixtures of experts in a graph."""
 
 from ggmlc.ir import ops
-from ggmlc.ir.graph import Graph
 from ggmlc.ir.node import Op
-
-
-def has_experts(graph: Graph) -> bool:
-    return any(isinstance(node, ops.ExpertLinear) for node in graph.nodes)
 
 
 def outputs_and_shares(node: Op) -> tuple[Op, Op] | None:

@@ -60,7 +60,7 @@ TABLE.native(ops.Attention, "ScaledDotProductAttention", Condition("no soft cap"
 )
 TABLE.decomposed(ops.Attention, "MatMul, Tanh, Softmax", decompose.attention, NO_SINKS)
 
-TABLE.native(ops.Positions, "CumSum")(whole_text.positions)
+TABLE.native(ops.Positions, "CumSum")(lambda net, op: net.token_positions(net[op.present]))
 TABLE.native(ops.TwoWayMask, "Multiply")(whole_text.two_way_mask)
 TABLE.native(ops.PoolingWeights, "CumSum, Equal, Divide")(whole_text.pooling_weights)
 TABLE.native(whole_text.Repeated, "Broadcast")(whole_text.repeated)

@@ -41,7 +41,7 @@ def forbid_paging(graph: Graph, slots: int | None = None) -> Graph:
 
 def forbid_paging_where_wrong(graph: Graph) -> Graph:
     """Paging also throws away the mask and the shape of the positions, on which a picture's tokens depend."""
-    sees = any(isinstance(node, ops.Supplied) for node in graph.nodes)
+    sees = graph.has(ops.Supplied)
     return forbid_paging(graph) if graph.is_recurrent or sees else graph
 
 

@@ -30,8 +30,7 @@ def slots(net: Builder, op: ops.Slots) -> Port:
 
 
 def counted_positions(net: Builder, op: ops.CountedPositions) -> Port:
-    counts = net.slice(net.running_sum(net[op.present], 1), 1, net.op("Negative", 1, net.length(net[op.ids], [1])))
-    return net.binary("Maximum", net.binary("Subtract", counts, net.ints(1)), net.ints(0))
+    return net.for_new_tokens(net.token_positions(net[op.present]), net[op.ids])
 
 
 def within_pictures(net: Builder, op: ops.WithinPictures) -> Port:

@@ -9,8 +9,7 @@ _HEADS_FIRST = (0, 2, 1, 3)
 
 
 def real_tokens(net: Builder, op: ops.RealTokens) -> Port:
-    new = net.slice(net[op.present], 1, net.op("Negative", 1, net.length(net[op.ids], [1])))
-    return net.convert(net.unsqueeze(new, 2), "f32")
+    return net.convert(net.unsqueeze(net.for_new_tokens(net[op.present], net[op.ids]), 2), "f32")
 
 
 def convolution(net: Builder, op: ops.CausalConvolution) -> tuple[Port, Port]:
@@ -79,9 +78,7 @@ def delta_rule(net: Builder, op: ops.DeltaRule) -> tuple[Port, Port]:
     correction = body.binary("Multiply", column, body.unsqueeze(body.binary("Multiply", error, rate), [-2]))
     updated = body.binary("Add", decayed, correction)
     answer = body.sum(body.binary("Multiply", updated, body.unsqueeze(vector(query), [-1])), -2, keep=True)
-    body.result("go_on", body.constant(True))
-    body.result("next_state", updated)
-    body.result("next_outputs", body.op("ScatterUpdate", 3, outputs, body.unsqueeze(step, 0), answer, body.ints(2)))
+    _end_step(body, step, updated, outputs, answer, axis=2)
 
     inputs: list[tuple[Port, Port, int | None]] = [
         *zip(stepped, (query, key, value, log_decay, rate), [2] * 5, strict=True),
@@ -114,9 +111,7 @@ def selective_scan(net: Builder, op: ops.SelectiveScan) -> tuple[Port, Port]:
     written = body.binary("Multiply", shaped(value, size, 1), shaped(key, 1, key_size))
     updated = body.binary("Add", body.binary("Multiply", state, shaped(decay, 1, 1)), written)
     answer = body.unsqueeze(body.sum(body.binary("Multiply", updated, shaped(query, 1, key_size)), -1), 1)
-    body.result("go_on", body.constant(True))
-    body.result("next_state", updated)
-    body.result("next_outputs", body.op("ScatterUpdate", 3, outputs, body.unsqueeze(step, 0), answer, body.ints(1)))
+    _end_step(body, step, updated, outputs, answer, axis=1)
 
     values = net[op.values]
     inputs: list[tuple[Port, Port, int | None]] = [
@@ -129,3 +124,10 @@ def selective_scan(net: Builder, op: ops.SelectiveScan) -> tuple[Port, Port]:
     ]
     answers, final_state = net.loop(net.length(values, 1), body, inputs, back=(state, outputs))
     return answers, final_state
+
+
+def _end_step(body: Builder, step: Port, state: Port, outputs: Port, answer: Port, axis: int) -> None:
+    """The results of a loop's body: it goes on with this state, and with the answer among its outputs."""
+    body.result("go_on", body.constant(True))
+    body.result("next_state", state)
+    body.result("next_outputs", body.op("ScatterUpdate", 3, outputs, body.unsqueeze(step, 0), answer, body.ints(axis)))

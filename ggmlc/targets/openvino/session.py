@@ -21,11 +21,20 @@ from ggmlc.targets.openvino.generation import NO_FOLDER_DEFAULTS, PipelineGenera
 from ggmlc.targets.openvino.traits import KERNELS_KEPT, Traits
 from ggmlc.targets.openvino.writer import BEAMS, CACHE_PRECISION, language_name, weights_name, xml_name
 from ggmlc.targets.openvino.xmx import require_fit
-from ggmlc.targets.session import Device, Emit, Encoder, Generator, Runner, Sampling, Session, Speculation
+from ggmlc.targets.session import (
+    FLOAT16_TOLERANCE,
+    Device,
+    Emit,
+    Encoder,
+    Generator,
+    Runner,
+    Sampling,
+    Session,
+    Speculation,
+)
 
 PRECISE_CPU = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 FLOAT32_TOLERANCE = 1e-4
-FLOAT16_TOLERANCE = 1e-2
 _MANY_AT_ONCE = {"PERFORMANCE_HINT": "THROUGHPUT"}
 _GUESSES = 4  # the CPU checks this many tokens in less than twice the time of one
 _TOKENS_WITH_LOGITS = 512  # at a time: a long prompt's logits would take gigabytes

@@ -8,6 +8,7 @@ import msgspec
 from ggmlc.artifact.folder import Artifact
 from ggmlc.artifact.manifest import Limits
 from ggmlc.artifact.options import Options
+from ggmlc.ir import ops
 from ggmlc.ir.graph import Graph
 from ggmlc.ir.program import Task
 from ggmlc.passes import Pass
@@ -17,7 +18,6 @@ from ggmlc.support.errors import GgmlcError
 from ggmlc.targets.base import Job, Plan, Progress, Target, Written, interface_of
 from ggmlc.targets.openvino import xmx
 from ggmlc.targets.openvino.dense_experts import merge_experts
-from ggmlc.targets.openvino.experts import has_experts
 from ggmlc.targets.openvino.head import hide_summed_head, scale_before_head
 from ggmlc.targets.openvino.lowerings import TABLE
 from ggmlc.targets.openvino.paging import forbid_paging_where_wrong
@@ -99,7 +99,7 @@ class GpuTarget(OpenVinoTarget):
         """The plugin merges projections itself."""
 
         def merge_experts_without_xmx(graph: Graph) -> Graph:
-            return merge_experts(graph) if has_experts(graph) and not xmx.compiles_for_xmx(options) else graph
+            return merge_experts(graph) if graph.has(ops.ExpertLinear) and not xmx.compiles_for_xmx(options) else graph
 
         return [tabulate_rotary_digits, merge_experts_without_xmx, match_ranks]
 
@@ -124,8 +124,8 @@ class _Plan(Plan):
         self._networks = Networks.build(program, TABLE, stateful=self._stateful)
         self._traits = Traits.of_graph(graph)
         self._notes = []
-        if device == "GPU" and has_experts(job.traced.main):
-            self._notes.append(_CHOSEN_EXPERTS if has_experts(graph) else _ALL_EXPERTS)
+        if device == "GPU" and job.traced.main.has(ops.ExpertLinear):
+            self._notes.append(_CHOSEN_EXPERTS if graph.has(ops.ExpertLinear) else _ALL_EXPERTS)
         self.size = self._networks.size
         self.interface = stateful_interface(graph) if self._stateful else interface_of(graph)
 

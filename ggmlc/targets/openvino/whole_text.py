@@ -27,17 +27,13 @@ class Repeated(Op):
 
 def repeat_pooled(graph: Graph) -> Graph:
     """A pass. GenAI and Model Server pool as their caller says. With one vector throughout, all ways agree."""
-    if not any(isinstance(node, ops.PoolingWeights) for node in graph.nodes) or graph.result.rank != 3:
+    if not graph.has(ops.PoolingWeights) or graph.result.rank != 3:
         return graph
     return replace(graph, results={name: Repeated(x, graph.inputs[PRESENT]) for name, x in graph.results.items()})
 
 
 def repeated(net: Builder, op: Repeated) -> Port:
     return net.broadcast(net[op.x], net.concat(0, net.shape(net[op.present]), net.ints([op.width])))
-
-
-def positions(net: Builder, op: ops.Positions) -> Port:
-    return net.binary("Maximum", net.binary("Subtract", net.running_sum(net[op.present], 1), net.ints(1)), net.ints(0))
 
 
 def two_way_mask(net: Builder, op: ops.TwoWayMask) -> Port:

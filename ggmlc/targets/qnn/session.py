@@ -13,10 +13,10 @@ from ggmlc.support.errors import DamagedArtifactError, GgmlcError, quoted
 from ggmlc.targets.child_session import ChildSession
 from ggmlc.targets.host_cache import HostCacheSession
 from ggmlc.targets.onnx import files
-from ggmlc.targets.onnx.session import DEVICE_TOLERANCE, Float16Session
+from ggmlc.targets.onnx.session import Float16Session
 from ggmlc.targets.qnn import hexagon
 from ggmlc.targets.qnn.socs import soc_named
-from ggmlc.targets.session import Device
+from ggmlc.targets.session import FLOAT16_TOLERANCE, Device
 
 _EMULATOR = (
     "Running on Qualcomm's x86 emulator, which is slow: half a minute a token for 135M parameters. "
@@ -43,7 +43,7 @@ def _open(artifact: Artifact, wrappers: Mapping[str, Path]) -> HostCacheSession:
     return Float16Session(
         artifact,
         lambda name, feeds: runtime.run(wrappers[name], feeds),
-        tolerance=DEVICE_TOLERANCE,
+        tolerance=FLOAT16_TOLERANCE,
         notes=[_EMULATOR] if hexagon.EMULATED else [],
         slow=hexagon.EMULATED,
         packages=("onnxruntime", "onnxruntime-qnn"),

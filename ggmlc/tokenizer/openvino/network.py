@@ -37,6 +37,3 @@ class TextNetwork(Network):
 
     def strings(self, strings: Strings) -> list[Port]:
         return [self.constant(strings.begins), self.constant(strings.ends), self.text(strings.data)]
-
-    def convert(self, port: Port, element: str) -> Port:
-        return self.op("Convert", 1, port, element=element, destination_type=element)

@@ -79,9 +79,9 @@ class _TokenizerNetwork(TextNetwork):
         begins, ends, data = self.layer("StringTensorUnpack", "opset15", [texts], STRINGS, {})
         # The ops mishandle empty tensors, so the batch gets one more text, which `texts` drops again.
         size, extra = self._shape(data), self.text(".")
-        begins, ends = self._concat(begins, size), self._concat(ends, self.op("Add", 1, size, self._one))
+        begins, ends = self.concat(0, begins, size), self.concat(0, ends, self.op("Add", 1, size, self._one))
         pattern = self.text(special_pattern(self._vocabulary))
-        inputs = [*self._one_per_row(begins), begins, ends, self._concat(data, extra), pattern]
+        inputs = [*self._one_per_row(begins), begins, ends, self.concat(0, data, extra), pattern]
         return _Words(*self.extension("SpecialTokensSplit", inputs, _WORDS))
 
     def mark_spaces(self, words: _Words, prefix: bool) -> _Words:
@@ -165,8 +165,8 @@ class _TokenizerNetwork(TextNetwork):
         real = self.op("Less", 1, rows.ids, self.integers(self._vocabulary.size), element="boolean")
         kept = self.op("Squeeze", 1, self.op("NonZero", 3, real, element="i32", output_type="i32"), self._zero)
         start = self.integers([0])
-        real_before = self._concat(start, self.op("CumSum", 3, self.convert(real, "i32"), self._zero))
-        word_edges = self._gather(real_before, self._concat(start, rows.ends))
+        real_before = self.concat(0, start, self.op("CumSum", 3, self.convert(real, "i32"), self._zero))
+        word_edges = self._gather(real_before, self.concat(0, start, rows.ends))
         begins, ends = (
             self._gather(word_edges, self.op("Slice", 8, edges, start, self.integers([-1]), self.integers([1])))
             for edges in (words.row_begins, words.row_ends)
@@ -197,7 +197,7 @@ class _TokenizerNetwork(TextNetwork):
     def _with_slack(self, rows: _Rows) -> _Rows:
         """GenAI joins a query to each text in a buffer that it sizes by these ids. A long query would overrun that."""
         size = self.op("Multiply", 1, self._shape(rows.begins), self._longest(rows))
-        return rows._replace(ids=self._concat(rows.ids, self.op("Broadcast", 3, self._zero, size)))
+        return rows._replace(ids=self.concat(0, rows.ids, self.op("Broadcast", 3, self._zero, size)))
 
     def _special_ids(self, words: _Words, otherwise: Port) -> Port:
         ids = self._vocabulary.special_tokens
@@ -239,6 +239,3 @@ class _TokenizerNetwork(TextNetwork):
 
     def _gather(self, data: Port, indices: Port, axis: int = 0) -> Port:
         return self.op("Gather", 8, data, indices, self.integers(axis), batch_dims=0)
-
-    def _concat(self, *ports: Port) -> Port:
-        return self.op("Concat", 1, *ports, axis=0)

@@ -53,7 +53,7 @@ def sliding_windows(
 
 def heads_first(x: Op) -> Op:
     """Swaps the axes of tokens and heads, in either direction."""
-    return ops.Transpose(x, (0, 2, 1, 3))
+    return ops.swapped(x, 1, 2)
 
 
 def with_temperature(scope: Scope, queries: Op, period: int, strength: float) -> Op:

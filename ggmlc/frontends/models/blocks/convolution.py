@@ -5,16 +5,14 @@ from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.ir.state import RecurrentState
 
-_SWAP_TOKENS_AND_CHANNELS = (0, 2, 1)
-
 
 def causal_convolution(scope: Scope, x: Op, tensor: str, taps: int) -> Op:
     """Each channel by itself. `x` must be zero at padding, so that the padding before a text leaves no history."""
     history = scope.tracer.recurrent_input("conv", x.width, taps)
     kernel = scope.constant(f"{tensor}.weight", x.width, taps)
-    y, next_history = ops.CausalConvolution(history, ops.Transpose(x, _SWAP_TOKENS_AND_CHANNELS), kernel).results()
+    y, next_history = ops.CausalConvolution(history, ops.swapped(x, 1, 2), kernel).results()
     scope.tracer.states.append(RecurrentState.replacing(history, next_history))
-    by_token = ops.Transpose(y, _SWAP_TOKENS_AND_CHANNELS)
+    by_token = ops.swapped(y, 1, 2)
     return ops.Add(by_token, scope.constant(f"{tensor}.bias", x.width)) if scope.has(f"{tensor}.bias") else by_token
 
 

@@ -20,7 +20,7 @@ class Experts(Struct, frozen=True):
         chosen, weights = self.router(scope, x)
         own = self.input_norm(scope, x) if self.input_norm else x
         if is_latent := scope.has("ffn_latent_down.weight"):
-            own = scope.dense("ffn_latent_down", scope.shape("ffn_latent_down.weight")[0], x.width)(own)
+            own = scope.projected("ffn_latent_down", own)
         y: Op = ops.Sum(ops.Multiply(self._routed(scope, own, chosen), ops.Reshape(weights, 3, (1,))), 2)
         if is_latent:
             y = scope.dense("ffn_latent_up", x.width, own.width)(y)

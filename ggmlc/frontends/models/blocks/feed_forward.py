@@ -7,11 +7,11 @@ from msgspec import Struct
 from ggmlc.frontends.models.tracer import Scope
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
+from ggmlc.weights.form import FLOAT16_MAX
 
 Gating = Callable[[Op, Op], Op]  # joins the outputs of the gate projection and the up projection
 
 _GATE_LIMIT, _GATE_SLOPE = 7.0, 1.702
-_LARGEST_FLOAT16 = 65504.0
 
 
 class Ungated(Struct, frozen=True):
@@ -33,12 +33,12 @@ def exact_geglu(gate: Op, up: Op) -> Op:
 
 
 def clamped_swiglu(gate: Op, up: Op) -> Op:
-    gate, up = ops.Clamp(gate, -_LARGEST_FLOAT16, _GATE_LIMIT), ops.Clamp(up, -_GATE_LIMIT, _GATE_LIMIT)
+    gate, up = ops.Clamp(gate, -FLOAT16_MAX, _GATE_LIMIT), ops.Clamp(up, -_GATE_LIMIT, _GATE_LIMIT)
     return ops.Multiply(ops.Multiply(gate, ops.Sigmoid(ops.scaled(gate, _GATE_SLOPE))), ops.Add(up, ops.Scalar(1.0)))
 
 
 def _squared_relu(x: Op) -> Op:
-    positive = ops.Clamp(x, 0.0, _LARGEST_FLOAT16)
+    positive = ops.Clamp(x, 0.0, FLOAT16_MAX)
     return ops.Multiply(positive, positive)
 
 

@@ -82,8 +82,8 @@ class _PerHead(Struct, frozen=True):
     transposed: bool = True
 
     def __call__(self, x: Op) -> Op:
-        floats = as_floats(self.weight, Element.F16 if self.weight.form.group else Element.F32)
-        stored = self.weight if self.weight.form.code is Element.F16 else floats
+        form = self.weight.form
+        stored = as_floats(self.weight, Element.F16 if form.group or form.code is Element.F16 else Element.F32)
         matrices = ops.Constant(stored, (self.heads, self.weight.rows // self.heads, self.weight.columns))
         return ops.MatMul(x, matrices, self.transposed)
 

@@ -46,5 +46,5 @@ def _epsilon(keys: Metadata, key: str) -> float:
 
 
 def _ones(scope: Scope, width: int) -> Op:
-    ones = Dense("ones", 1, width, lambda start, stop: np.ones((1, width), np.float32))
+    ones = Dense.holding("ones", np.ones((1, width)))
     return scope.tracer.once(("ones", width), lambda: ops.Constant(ones, (width,)))

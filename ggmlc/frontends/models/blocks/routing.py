@@ -12,8 +12,9 @@ from ggmlc.frontends.models.tracer import Block, Scope
 from ggmlc.ir import ops
 from ggmlc.ir.node import Op
 from ggmlc.support.errors import UnsupportedModelError
+from ggmlc.weights.form import FLOAT16_MAX
 
-_LEAST_SUM, _LARGEST_SUM = 2.0**-14, 65504.0
+_LEAST_SUM = 2.0**-14
 _EXCLUDED = -1e4
 _BEST_OF_GROUP = 2  # a group of experts scores the sum of this many
 
@@ -67,7 +68,7 @@ class Router(Struct, frozen=True):
             weights = ops.Softmax(ops.Take(scores, chosen))
         elif self.normalised:
             total = ops.Unsqueeze(ops.Sum(weights, weights.rank - 1), weights.rank - 1)
-            weights = ops.Divide(weights, ops.Clamp(total, _LEAST_SUM, _LARGEST_SUM))
+            weights = ops.Divide(weights, ops.Clamp(total, _LEAST_SUM, FLOAT16_MAX))
         return chosen, ops.scaled(weights, self.scale)
 
 

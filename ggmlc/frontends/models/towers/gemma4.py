@@ -15,7 +15,6 @@ from ggmlc.frontends.models.towers.tracer import (
     GivenRotary,
     Tower,
     TowerTracer,
-    dense,
     head_size,
     optional,
 )
@@ -82,7 +81,7 @@ def _patches(side: int) -> tuple[Op, Op]:
     """The pixels of each patch, colour by colour as the kernel has them, and its place."""
     pixels = ops.Input(PIXELS, TensorType((1, PATCH_COUNT, 3 * side * side)))
     places = ops.Input(PATCH_PLACES, TensorType((1, PATCH_COUNT, 2), Kind.INT))
-    by_colour = ops.Transpose(ops.Reshape(ops.Unpadded(pixels, places), 2, (-1, 3)), (0, 1, 3, 2))
+    by_colour = ops.swapped(ops.Reshape(ops.Unpadded(pixels, places), 2, (-1, 3)), 2, 3)
     return ops.Reshape(by_colour, 2, (-1,)), ops.Unpadded(places, places)
 
 
@@ -99,7 +98,7 @@ def _placed(tracer: TowerTracer, x: Op, places: Op, merge: int) -> tuple[Op, lis
 
 
 def _tower(tracer: TowerTracer, x: Op, layers: tuple[Op, ...], interface: str, merge: int) -> Tower:
-    x = dense(Scope(tracer), "mm.input_projection", x)
+    x = Scope(tracer).projected("mm.input_projection", x)
     texts = {"before": "<|image>", "marker": "<|image|>", "after": "<image|>"}
     sizes = {"merge": merge, "least_tokens": 1, "most_tokens": min(_TOKENS, tracer.context)}
     two_way = not layers or x.width not in _CAUSAL_WIDTHS

@@ -6,7 +6,6 @@ from ggmlc.frontends.models.towers.tracer import (
     MOST_PIXELS_ON_A_SIDE,
     Tower,
     TowerTracer,
-    dense,
     layer,
     optional,
     perceptron,
@@ -37,7 +36,7 @@ def idefics3(tracer: TowerTracer) -> Tower:
     """The whole picture is one tile. GenAI lacks this type, and takes it as LLaVA."""
     merge = tracer.config.keys.size("projector.scale_factor")
     x, layers = _encoded(tracer, _patches(tracer), tracer.config.layers)
-    x = dense(Scope(tracer), "mm.model.fc", ops.Reshape(_squares(tracer, x, merge), 2, (-1,)))
+    x = Scope(tracer).projected("mm.model.fc", ops.Reshape(_squares(tracer, x, merge), 2, (-1,)))
     frame = "<fake_token_around_image><global-img>", "<image>", "<fake_token_around_image>"
     return _tower(tracer, x, layers, "llava", frame, merge)
 
@@ -66,7 +65,7 @@ def _patches(tracer: TowerTracer) -> Op:
     side, patch = _side(tracer), tracer.patch
     x: Op = ops.Input(PIXELS, TensorType((1, 3, side, side)))
     for _ in range(2 * bool(side % patch)):  # a strided convolution drops the last rows and columns
-        x = ops.Transpose(ops.Slice(x, 0, side - side % patch), (0, 1, 3, 2))
+        x = ops.swapped(ops.Slice(x, 0, side - side % patch), 2, 3)
     grid = ops.Transpose(ops.Reshape(x, 0, (3, side // patch, patch, side // patch, patch)), (1, 3, 0, 2, 4))
     x = ops.Reshape(grid, 0, (1, -1, 3 * patch * patch))
     return Scope(tracer).dense("patch_embd", tracer.config.width, x.width)(x)
@@ -85,7 +84,7 @@ def _squares(tracer: TowerTracer, x: Op, merge: int) -> Op:
     across, rest = divmod(_side(tracer) // tracer.patch, merge)
     if rest:
         raise tracer.config.keys.invalid("projector.scale_factor", "a divisor of the patches along a side")
-    grid = ops.Transpose(ops.Reshape(x, 0, (across, merge, across, merge * x.width)), (0, 2, 1, 3))
+    grid = ops.swapped(ops.Reshape(x, 0, (across, merge, across, merge * x.width)), 1, 2)
     return ops.Reshape(grid, 0, (1, -1, merge * merge, x.width))
 
 

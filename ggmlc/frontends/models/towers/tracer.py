@@ -98,13 +98,8 @@ def optional(norm: Norm, name: str) -> Block:
     return IfPresent(f"{name}.weight", norm(name))
 
 
-def dense(scope: Scope, name: str, x: Op) -> Op:
-    """With as many outputs as its tensor has."""
-    return scope.dense(name, scope.shape(f"{name}.weight")[0], x.width)(x)
-
-
 def perceptron(scope: Scope, first: str, second: str, x: Op) -> Op:
-    return dense(scope, second, ops.Gelu(dense(scope, first, x)))
+    return scope.projected(second, ops.Gelu(scope.projected(first, x)))
 
 
 def transposed(weight: Weight) -> Weight:

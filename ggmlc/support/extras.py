@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 from ggmlc.support.errors import GgmlcError
 
+_WITH_ONNX_RUNTIME, _LAST_FOR_ONNX_RUNTIME = ("ascend", "qnn"), (3, 14)
+
 
 def install_command(extra: str) -> str:
     """A command for ggmlc's own environment. It lists the packages, because the extra would need the source folder."""
@@ -41,7 +43,9 @@ def require_openvino(what: str, otherwise: str = "Use the qnn, ascend or circle 
 
 
 def missing_extra(extra: str) -> GgmlcError:
+    too_new = extra in _WITH_ONNX_RUNTIME and sys.version_info[:2] > _LAST_FOR_ONNX_RUNTIME
+    caveat = " If ONNX Runtime has no wheel for this Python yet, install ggmlc with Python 3.14." * too_new
     return GgmlcError(
-        f"This needs the packages of ggmlc's `{extra}` extra, and some are not installed.",
+        f"This needs the packages of ggmlc's `{extra}` extra, and some are not installed.{caveat}",
         f"To install them, run: {install_command(extra)}",
     )

@@ -2,7 +2,6 @@
 
 import re
 from functools import cache
-from itertools import takewhile
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -32,8 +31,7 @@ def cells(page):
 
 def ratios():
     work = ""
-    _, *rows = cells("performance.md")
-    for row in takewhile(lambda row: row[0] != "Work", rows):  # the first table
+    for row in cells("performance.md"):
         if len(row) == 5 and re.fullmatch(r"[\d.]+x", row[4]):
             work = row[0] or work
             if any(peer in row[2] for peer in PEERS):
@@ -47,8 +45,8 @@ def performance():
     bars = axes.barh(labels, [ratio - 1 for ratio in values], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in values], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.25, 8), xlabel="ggmlc's speed over the peer's")
-    axes.set_xticks([0.5, 1, 2, 4], ["0.5x", "1x", "2x", "4x"])
+    axes.set(xscale="log", xlim=(0.15, 40), xlabel="ggmlc's speed over the peer's")
+    axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16], [f"{tick}x" for tick in ticks])
     axes.minorticks_off()
     axes.invert_yaxis()
     return figure

@@ -26,7 +26,8 @@ from ggmlc.targets.session import Runner
 from ggmlc.weights.form import FLOAT16_MAX
 
 _SINGLES, _PIECE = 4, 256
-_PROMPTS, _PROMPTS_IF_LARGE, _LARGE_MODEL = 12, 4, 2_000_000_000  # the lengths that GenAI is given; parameters
+_PROMPTS, _PROMPTS_IF_LARGE = 12, 4  # how many lengths of prompt GenAI is given
+_LARGE_MODEL = 2_000_000_000  # parameters
 
 # KL divergences.
 _FAST_TOLERANCE = 0.05  # that a runtime's default precision explains: bfloat16, with activations rounded to 8 bits

@@ -109,7 +109,6 @@ class Builder(Network, Lowering[Port]):
 
     def _decompressed(self, weight: Weight, shape: tuple[int, ...]) -> Port:
         form = weight.form
-
         if not form.group:
             plain = self.plane(weight, Part.CODES, shape)
             return plain if form.code is Element.F32 else self.marked(self.convert(plain, "f32"), "decompression")

@@ -220,6 +220,16 @@ def with_half_scales(weight: Weight, rows: Rows, scales: Floats) -> Rows:
     return Rows(replace(weight.form, scale=Element.F16), rows.parts | {Part.SCALES: stored})
 
 
+def in_half_scales(weight: Weight) -> Weight:
+    """With E8M0 scales as float16. Those below 2 ** -24 round to zero."""
+    return weight if weight.form.scale is Element.F16 else _HalfScales(weight, replace(weight.form, scale=Element.F16))
+
+
+class _HalfScales(Rowwise):
+    def from_base(self, rows: Rows) -> Rows:
+        return with_half_scales(self, rows, rows.values(Part.SCALES))
+
+
 class Widened(Rowwise):
     """The same values in wider integer codes, for a runtime that lacks the narrow ones."""
 

@@ -1,6 +1,6 @@
 """Weights as onert takes them: ggml's Q4_0 or Q8_0 blocks, or float32."""
 
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from ggmlc.weights.form import Bytes, Element, Form, Part, Rows
 from ggmlc.weights.kernel import Kernel
 from ggmlc.weights.lanes import Lanes, concatenate
 from ggmlc.weights.linear_formats import q4_0, q8_0
-from ggmlc.weights.views import Repacked, RowRange, as_floats, with_half_scales
+from ggmlc.weights.views import Repacked, RowRange, as_floats, in_half_scales
 from ggmlc.weights.weight import BlockFormat, StoredWeight, Weight
 
 BLOCK = 32  # codes, which follow their float16 scale
@@ -29,7 +29,7 @@ def as_stored(weight: Weight) -> Weight:
         return as_floats(weight, Element.F32)
     if isinstance(weight, StoredWeight) and weight.format is format:
         return _Copied(weight)
-    return Repacked(weight, "", Element.I8, format.row_size(weight.columns), partial(_encoded, weight))
+    return Repacked(in_half_scales(weight), "", Element.I8, format.row_size(weight.columns), _encoded)
 
 
 def stored_size(weight: Weight) -> int:
@@ -56,9 +56,7 @@ class _Copied(Weight):
         return Rows(self.form, {Part.CODES: blocks})
 
 
-def _encoded(weight: Weight, rows: Rows) -> Bytes:
-    if rows.form.scale is not Element.F16:
-        rows = with_half_scales(weight, rows, rows.values(Part.SCALES))
+def _encoded(rows: Rows) -> Bytes:
     return _encoder(rows.form.code)(*rows.in_steps(BLOCK))[0]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ggmlc.passes.layout import Layout, Use
 from ggmlc.targets.onnx.storage import HALF, half_layout
 from ggmlc.weights.form import Bytes, Element, Part, Rows
-from ggmlc.weights.views import Repacked, in_plain_integers, with_half_scales
+from ggmlc.weights.views import Repacked, in_half_scales, in_plain_integers
 from ggmlc.weights.weight import Weight
 
 SMALLEST_BLOCK = 16
@@ -63,8 +63,6 @@ def half_scales(weight: Weight, block: int) -> Weight:
     """A group of several blocks gives its scale to each."""
 
     def scales(rows: Rows) -> Bytes:
-        if rows.form.scale is not Element.F16:
-            rows = with_half_scales(weight, rows, rows.values(Part.SCALES))
         return rows.in_steps(block)[1].view(np.uint8)
 
-    return Repacked(weight, ".scales", Element.F16, weight.columns // block, scales)
+    return Repacked(in_half_scales(weight), ".scales", Element.F16, weight.columns // block, scales)

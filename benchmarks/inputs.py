@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.helpers.tiny import TEMPLATE, Model, NewType, Tensor, Type, new_blocks, random_blocks
+from tests.helpers.tiny import TEMPLATE, Model, NewType, Tensor, Type
 
 FOLDER = Path(os.environ.get("GGMLC_BENCHMARK_FOLDER", Path.home() / ".cache" / "ggmlc-benchmarks"))
 
@@ -79,12 +79,7 @@ def _data(name, sizes, kind):
     if len(sizes) == 1:
         return np.ones(sizes, np.float32)
     rows = (min(int(np.prod(sizes[:-1])), _ROWS_AT_ONCE), sizes[-1])
-    if isinstance(kind, NewType):
-        some = new_blocks(name, rows, kind, 0.02)
-    elif gguf.GGML_QUANT_SIZES[kind][0] > 1:
-        some = random_blocks(name, rows, kind, 0.02)
-    else:
-        some = gguf.quantize(np.random.default_rng(0).standard_normal(rows, np.float32) * np.float32(0.02), kind)
+    some = Tensor(rows, deviation=0.02, kind=kind).data(name)
     return np.resize(some, (*sizes[:-1], some.shape[-1]))
 
 
